@@ -1,0 +1,40 @@
+"""An inference compiler: from a trained model to a verified engine for an NVIDIA GPU or a CPU."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from camshaft.errors import (
+    CamshaftError,
+    DeviceError,
+    EngineFileError,
+    InputError,
+    ModelError,
+    OptionError,
+    UnsupportedError,
+    VerificationError,
+)
+
+if TYPE_CHECKING:
+    from camshaft.api import Engine, build, load
+
+__version__ = "0.1.0"
+__all__ = [
+    "CamshaftError",
+    "DeviceError",
+    "Engine",
+    "EngineFileError",
+    "InputError",
+    "ModelError",
+    "OptionError",
+    "UnsupportedError",
+    "VerificationError",
+    "build",
+    "load",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """The API is imported on first use, so that the command line starts without NumPy."""
+    if name not in __all__:
+        raise AttributeError(f"module 'camshaft' has no attribute {name!r}")
+    return getattr(importlib.import_module("camshaft.api"), name)

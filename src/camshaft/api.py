@@ -1,0 +1,90 @@
+"""Building and loading engines."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from camshaft.errors import DeviceError, EngineFileError
+from camshaft.runtime import engine_file
+from camshaft.runtime.device import Device, open_device
+from camshaft.runtime.engine import Engine
+
+if TYPE_CHECKING:
+    from camshaft.builder.progress import Progress
+
+
+def build(
+    model: Any,
+    *,
+    device: str = "auto",
+    precision: str = "fp32",
+    shapes: Mapping[str, Any] | None = None,
+    inputs: Sequence[str] | None = None,
+    outputs: Sequence[str] | None = None,
+    effort: int = 2,
+    threads: int | None = None,
+    fallback: bool = True,
+    verify: bool | Mapping[str, Any] = True,
+    progress: Progress | None = None,
+) -> Engine:
+    """Compiles a model into a tuned, verified engine.
+
+    Args:
+        model: the path of an ONNX file, or an `onnx.ModelProto`.
+        device: `cpu`, `cuda`, `cuda:1`, or `auto` for a GPU if one works.
+        precision: `fp32`, `tf32` or `fp16`. Inputs and outputs keep the model's types.
+        shapes: for some inputs, one shape or (smallest, usual, largest). The rest stays open.
+        inputs: the tensors at which the engine starts, if not the model's inputs.
+        outputs: the tensors at which it ends.
+        effort: from 0, which times nothing, to 3, the widest search.
+        threads: on a CPU; by default the cores that this process may use.
+        fallback: whether ONNX Runtime may run the nodes that have no kernel.
+        verify: whether to compare with ONNX Runtime, or a dict of real inputs to compare on.
+        progress: is told of each stage.
+    """
+    from camshaft.builder.build import build_engine
+    from camshaft.builder.options import Options
+    from camshaft.builder.progress import Progress
+    from camshaft.readers import read_model
+
+    options = Options(precision, {} if shapes is None else shapes, inputs, outputs, effort, fallback)
+    chosen = _device_to_build_on(device, threads)
+    return build_engine(read_model(model), chosen, options, verify, progress or Progress())
+
+
+def load(path: str | os.PathLike[str], *, device: str = "auto", threads: int | None = None) -> Engine:
+    """Opens an engine file. It holds machine code: trust it as you would a program.
+
+    `auto` is the kind of device that it was built for, if there is one. Where its code does not
+    fit the device or this version, it is rebuilt from the model inside it, with a warning.
+    """
+    stored = engine_file.read(Path(path))
+    device = "cpu" if (device, stored.device_kind) == ("auto", "cpu") else device
+    chosen = open_device(device, threads)
+    if stored.compiled and chosen.runs(stored.target):
+        return Engine(*stored.compiled, chosen, stored.target, stored.source, stored.options)
+    reason = f"was built for {stored.target}, not {chosen.target}" if stored.compiled else "was built by another version"
+    if stored.source is None:
+        raise EngineFileError(f"{path} {reason}, and was saved without its model; build it again from the model")
+    warnings.warn(f"{path} {reason}; rebuilding it. Save the result to skip this next time", stacklevel=2)
+
+    from camshaft.builder.build import build_engine
+    from camshaft.builder.options import Options
+    from camshaft.builder.progress import Progress
+    from camshaft.readers import reread
+
+    return build_engine(reread(stored.source), _device_to_build_on(device, threads), Options(**stored.options), True, Progress())
+
+
+def _device_to_build_on(name: str, threads: int | None) -> Device:
+    device = open_device(name, threads)
+    if device.kind == "cuda" and not importlib.util.find_spec("triton"):
+        if name == "auto":
+            return open_device("cpu", threads)
+        raise DeviceError("building for a GPU needs Triton; install camshaft with its `cuda` extra")
+    return device

@@ -1,0 +1,1 @@
+"""Drives a build: chooses tactics, plans memory, verifies and reports."""

@@ -1,0 +1,36 @@
+"""The choices that shape an engine. They are stored with it, so that a rebuild makes the same one."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from camshaft.errors import OptionError
+
+PRECISIONS = ("fp32", "tf32", "fp16")
+
+
+@dataclass(frozen=True)
+class Options:
+    precision: str = "fp32"
+    shapes: Mapping[str, Any] = field(default_factory=dict)
+    inputs: Sequence[str] | None = None
+    outputs: Sequence[str] | None = None
+    effort: int = 2
+    fallback: bool = True
+
+    def __post_init__(self) -> None:
+        if self.precision not in PRECISIONS:
+            raise OptionError(f"the precision must be one of {', '.join(PRECISIONS)}, not {self.precision!r}")
+        if self.effort not in range(4):
+            raise OptionError(f"the effort must be 0, 1, 2 or 3, not {self.effort!r}")
+        if not isinstance(self.shapes, Mapping):
+            raise OptionError(f"shapes must be a dict from input names to shapes, not {self.shapes!r}")
+        for name, given in ("inputs", self.inputs), ("outputs", self.outputs):
+            if isinstance(given, str) or (given is not None and not given):
+                raise OptionError(f"{name} must be a list of tensor names, not {given!r}")
+
+    def as_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self) | {"shapes": {name: np.asarray(s).tolist() for name, s in self.shapes.items()}}

@@ -1,0 +1,57 @@
+"""Sizes and inputs that are made up, for tuning, verifying and timing."""
+
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+from camshaft.graph.extents import Size, as_atom, evaluate
+from camshaft.graph.indexing import concrete
+from camshaft.graph.tensor import Requirement, Tensor
+from camshaft.runtime.program import Port
+
+GUESSES = (128, 64, 32, 256, 96, 160, 320, 512, 1024, 16, 8, 4, 2, 1)  # for an open size that is not the batch
+
+
+def usual_sizes(
+    inputs: Iterable[Tensor], given: Mapping[int, int], requirements: Sequence[Requirement], labels: Sequence[str]
+) -> dict[int, int]:
+    """The first guess that the model accepts. An open first dimension is taken for a batch of 1."""
+    sizes = {atom: (at, x.rank) for x in inputs for at, atom in enumerate(map(as_atom, x.shape)) if isinstance(atom, Size)}
+
+    def guess(side: int, batch: int) -> dict[int, int]:
+        def one(size: Size, at: int, rank: int) -> int:
+            return batch if (at == 0 and rank > 1) or "batch" in labels[size.number].lower() else side
+
+        return {size.number: one(size, *where) for size, where in sizes.items()} | dict(given)
+
+    guesses = [guess(side, 1) for side in GUESSES] + [guess(side, side) for side in GUESSES]
+    return next((sizes for sizes in guesses if holds(requirements, sizes)), guesses[0])
+
+
+def holds(requirements: Iterable[Requirement], sizes: Mapping[int, int]) -> bool:
+    return all(evaluate(requirement.surplus, sizes) >= 0 for requirement in requirements)
+
+
+def other_sizes(ports: Sequence[Port], usual: Mapping[int, int], requirements: Sequence[Requirement]) -> dict[int, int] | None:
+    """A second set of sizes that the model accepts, odd ones if possible."""
+    sizes = {atom for port in ports for atom in map(as_atom, port.shape) if isinstance(atom, Size)}
+    changes = [lambda n: n + 2 if n < 4 else n * 2 // 3 | 1, lambda n: 2 * n, lambda n: n // 2, lambda n: n + 1 if n < 4 else n]
+    for change, only_small in itertools.product(changes, (False, True)):
+        moved = {s.number: int(min(max(change(usual[s.number]), s.low, 1), s.high)) for s in sizes if not only_small or usual[s.number] < 4}
+        if (candidate := dict(usual) | moved) != usual and holds(requirements, candidate):
+            return candidate
+    return None
+
+
+def made_up_inputs(ports: Iterable[Port], sizes: Mapping[int, int], seed: int = 0) -> dict[str, np.ndarray]:
+    """Floats are normal and bytes cover their range. Other integers are 0 or 1, valid as indices and as masks."""
+    random = np.random.default_rng(seed)
+
+    def values(port: Port) -> np.ndarray:
+        shape = concrete(port.shape, sizes)
+        if port.dtype.kind == "f":
+            return np.asarray(random.standard_normal(shape, np.float32), port.dtype)
+        return np.asarray(random.integers(0, 256 if port.dtype == np.uint8 else 2, shape)).astype(port.dtype)
+
+    return {port.name: values(port) for port in ports}

@@ -1,0 +1,140 @@
+"""Runs a layer's tactics on made-up data, to check each one and to time it."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from camshaft.graph.extents import evaluate
+from camshaft.graph.layer import Layer
+from camshaft.graph.scalars import DType
+from camshaft.kernels.tactic import Tactic
+from camshaft.passes.layers import PlacedLayer
+from camshaft.runtime.device import Call, Device, Memory
+from camshaft.runtime.program import Kernel
+from camshaft.runtime.report import Trial
+from camshaft.runtime.segment import aligned
+
+NOISE_PERIOD = 250_007  # a prime, so that no two rows of an operand are the same
+COMPARED_PIECES, PIECE_BYTES = 8, 1 << 17
+LARGEST_RING = 192 << 20
+ROUNDS = 7
+
+
+@dataclass
+class Entrant:
+    tactic: Tactic
+    kernel: Kernel
+
+
+class Bench:
+    """`weight_bytes` is the whole network's. Timed runs take their weights from a ring of that size,
+    so that they find them about as far from the processor as the finished engine will."""
+
+    def __init__(self, device: Device, sizes: Mapping[int, int], weight_bytes: int, tolerance: float) -> None:
+        self.device, self.sizes, self.tolerance = device, dict(sizes), tolerance
+        self._ring_size, self._turn = min(weight_bytes, LARGEST_RING), 0
+        self._blocks: dict[object, Memory] = {}
+
+    def try_out(self, placed: PlacedLayer, entrants: Sequence[Entrant], reference: Entrant) -> list[Trial]:
+        layer = placed.layer
+        constants = {
+            operand.slot: self.device.hold(operand.arranged(argument))
+            for operand, argument in zip(layer.operands, placed.arguments, strict=True)
+            if isinstance(argument, np.ndarray) and operand is not layer.weights
+        }
+        pointers = [constants[slot].address if slot in constants else at for slot, at in enumerate(self._made_up(layer))]
+        workspace = self._block("workspace", max(evaluate(e.kernel.workspace, self.sizes) for e in [*entrants, reference]))
+
+        def call(entrant: Entrant) -> Call:
+            return Call("", entrant.kernel, list(pointers), self.sizes, workspace, evaluate(layer.work, self.sizes))
+
+        wanted, _ = self._output(placed, reference, call(reference))
+        problems, packed = {}, {}
+        for number, entrant in enumerate(entrants):
+            got, packed[number] = self._output(placed, entrant, call(entrant))
+            if (error := _difference(got, wanted)) > self.tolerance + (2e-3 if wanted.dtype == np.float16 else 0):
+                problems[number] = f"its result is off by {error:.0e}"
+        times = self._race(layer, {n: (call(e), packed[n]) for n, e in enumerate(entrants) if n not in problems})
+        return [Trial(str(entrant.tactic), times.get(n), problems.get(n, "")) for n, entrant in enumerate(entrants)]
+
+    def _block(self, name: object, size: int, noise: DType | None = None) -> int:
+        """Memory that is kept from layer to layer. Integers are 0, which is a valid index."""
+        if name not in self._blocks or self._blocks[name].size < size:
+            self._blocks.pop(name, None)
+            memory = self._blocks[name] = self.device.allocate(size)
+            if noise is not None:
+                values = np.random.default_rng(0).standard_normal(NOISE_PERIOD) * (noise.kind == "f")
+                period = self.device.hold(values.astype(noise))
+                for start in range(0, size, period.size):
+                    self.device.copy(memory.address + start, period.address, min(period.size, size - start))
+        return self._blocks[name].address
+
+    def _bytes(self, layer: Layer, slot: int) -> int:
+        return max(evaluate(layer.operands[slot].span, self.sizes), 0) * layer.operands[slot].dtype.itemsize
+
+    def _made_up(self, layer: Layer) -> Iterator[int]:
+        yield self._block("result", self._bytes(layer, 0))
+        spans = [0 if operand.is_constant else aligned(self._bytes(layer, operand.slot)) for operand in layer.operands[1:]]
+        for operand, start in zip(layer.operands[1:], itertools.accumulate(spans, initial=0), strict=False):
+            yield self._block(operand.dtype, sum(spans), operand.dtype) + start
+
+    def _output(self, placed: PlacedLayer, entrant: Entrant, call: Call) -> tuple[np.ndarray, np.ndarray | None]:
+        """Pieces of the result's memory, the gaps in it included, and the packed weights."""
+        layer, packed, held = placed.layer, None, None
+        if layer.weights is not None:
+            weights = placed.arguments[layer.weights.slot]
+            assert isinstance(weights, np.ndarray)
+            packed = entrant.tactic.pack(layer, self.device.target, weights)
+            held = self.device.hold(packed)
+            call.pointers[layer.weights.slot] = held.address
+            packed = np.broadcast_to(np.zeros((), packed.dtype), packed.shape)  # only its size is still needed
+        size, start = self._bytes(layer, 0), call.pointers[0]
+        self.device.fill(start, size, 0xFF)
+        schedule = self.device.schedule([call])
+        schedule.enqueue()
+        schedule.wait()
+        pieces = [(0, size)]
+        if size > COMPARED_PIECES * PIECE_BYTES:
+            pieces = [((size - PIECE_BYTES) * n // (COMPARED_PIECES - 1) // 8 * 8, PIECE_BYTES) for n in range(COMPARED_PIECES)]
+        return np.concatenate([self.device.read(start + at, count) for at, count in pieces]).view(layer.result.dtype), packed
+
+    def _race(self, layer: Layer, calls: dict[int, tuple[Call, np.ndarray | None]]) -> dict[int, float]:
+        """The tactics take turns, so that a noisy moment hits all alike. Hopeless ones drop out."""
+        largest = max([aligned(packed.nbytes) for _, packed in calls.values() if packed is not None], default=0)
+        best = dict.fromkeys(calls, float("inf"))
+        running, repeats, schedule = list(calls), 1, None
+        for turn in range(ROUNDS if calls else 0):
+            schedules = []
+            for number in running[-1:] + running:  # the first only wakes the device up
+                call, packed = calls[number]
+                chain = [self._again(layer, call, packed, largest, n) for n in range(repeats)]
+                schedules.append(schedule := self.device.schedule(chain, schedule))
+            for number, seconds in zip(running, self.device.seconds(schedules)[1:], strict=True):
+                best[number] = min(best[number], seconds / repeats)
+            fastest = min(best.values())
+            running = [number for number in running if turn < 1 or best[number] < fastest * (1 + 1 / turn**1.5)]
+            repeats = min(max(round(2e-4 / fastest), 1), 16)
+            if len(running) == 1 and turn:
+                break
+        return best
+
+    def _again(self, layer: Layer, call: Call, packed: np.ndarray | None, largest: int, number: int) -> Call:
+        pointers = list(call.pointers)
+        if layer.weights is not None and packed is not None:
+            self._turn = self._turn if self._turn < self._ring_size else 0
+            pointers[layer.weights.slot] = self._block(("ring", packed.dtype), self._ring_size + 2 * largest, packed.dtype) + self._turn
+            self._turn += aligned(packed.nbytes)
+        return Call("", call.kernel, pointers, call.sizes, call.workspace, call.work, range(number)[-1:])
+
+
+def _difference(got: np.ndarray, wanted: np.ndarray) -> float:
+    """Relative, in the Euclidean norm. An element that is a number on one side only counts as large."""
+    if got.dtype.kind != "f":
+        return float(np.mean(got != wanted)) if got.size else 0.0
+    finite = np.isfinite(wanted)
+    if not np.array_equal(finite, np.isfinite(got)):
+        return 1.0
+    a, b = got[finite].astype("f8"), wanted[finite].astype("f8")
+    return float(np.sqrt(np.square(a - b).sum() / max(np.square(b).sum(), 1e-30)))

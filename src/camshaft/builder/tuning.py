@@ -1,0 +1,100 @@
+"""Finds each layer's fastest correct tactic. Layers that look alike are tuned once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from camshaft.builder.cache import Entry, cache_folder, code_version
+from camshaft.builder.compiling import WORKERS
+from camshaft.builder.progress import Progress
+from camshaft.builder.trials import Bench, Entrant
+from camshaft.builder.worker import Job
+from camshaft.errors import UnsupportedError
+from camshaft.graph.extents import evaluate, product
+from camshaft.kernels.backend import Backend
+from camshaft.kernels.tactic import Machine, Tactic
+from camshaft.passes.layers import PlacedLayer
+from camshaft.runtime.device import Device
+from camshaft.runtime.program import Kernel
+from camshaft.runtime.report import Trial
+
+TRIED_PER_FAMILY = {0: 1, 1: 2, 2: 5, 3: 24}  # by effort
+TOLERANCE = {"fp32": 3e-5, "tf32": 3e-3, "fp16": 3e-3}
+
+
+@dataclass
+class Choice:
+    placed: PlacedLayer  # the first layer with this signature
+    tactics: list[Tactic]
+    plain: Tactic  # checks the others, and stands in when all of them fail
+    entry: Entry | None  # of its timings; None where there is nothing to time
+    trials: tuple[Trial, ...] = ()
+    kernels: dict[Tactic, Kernel | str] = field(default_factory=dict)
+
+    @property
+    def winner(self) -> Tactic:
+        ranked = sorted(zip(self.trials, self.tactics, strict=False), key=lambda pair: pair[0].seconds or 0)
+        return next((tactic for trial, tactic in ranked if not trial.problem), self.plain)
+
+    @property
+    def kernel(self) -> Kernel:
+        kernel = self.kernels[self.winner]
+        if isinstance(kernel, str):
+            raise UnsupportedError(f"no kernel compiles for {', '.join(map(repr, self.placed.origins))}: {kernel}")
+        return kernel
+
+
+class Tuner:
+    def __init__(self, backend: Backend, device: Device, machine: Machine, effort: int, progress: Progress) -> None:
+        self.backend, self.device, self.machine, self.effort, self.progress = backend, device, machine, effort, progress
+        self.timed = self.reused = 0
+
+    def choose(self, layers: Sequence[PlacedLayer]) -> list[Choice]:
+        choices: dict[str, Choice] = {}
+        for placed in layers:
+            if placed.layer.signature not in choices:
+                choices[placed.layer.signature] = self._shortlist(placed)
+        untimed = [choice for choice in choices.values() if not choice.trials]
+        self._compile([(c, t) for c in choices.values() for t in ([c.winner] if c.trials else [*c.tactics, c.plain])])
+        if untimed:
+            weights = sum(x.nbytes for placed in layers for x in placed.arguments if isinstance(x, np.ndarray))
+            scale = 2 if self.machine.precision == "fp16" else 1
+            bench = Bench(self.device, self.machine.usual, weights // scale, TOLERANCE[self.machine.precision])
+            self.progress.begin("Timing tactics", len(untimed))
+            for choice in untimed:
+                self._time(choice, bench)
+                self.progress.advance()
+        for choice in choices.values():
+            if isinstance(problem := choice.kernels[choice.winner], str):
+                choice.trials = (Trial(str(choice.winner), None, problem),)
+                self._compile([(choice, choice.plain)])
+        return [choices[placed.layer.signature] for placed in layers]
+
+    def _shortlist(self, placed: PlacedLayer) -> Choice:
+        layer, machine = placed.layer, self.machine
+        *offers, plainest = filter(None, (family(layer, machine) for family in self.backend.families))
+        tactics = [tactic for offer in offers or [plainest] for tactic in offer[: TRIED_PER_FAMILY[self.effort]]]
+        if self.effort == 0 or tactics == [plainest[0]] or evaluate(product(layer.result.shape), machine.usual) == 0:
+            return Choice(placed, tactics[:1], plainest[-1], None, (Trial(str(tactics[0]), None),))
+        version = code_version(self.device.kind), self.backend.compiler_version()
+        entry = Entry(cache_folder() / "timings", self.device.name, version, layer.signature, sorted(machine.usual.items()), tactics)
+        trials = entry.read() or ()
+        self.reused += len(trials)
+        return Choice(placed, tactics, plainest[-1], entry, trials)
+
+    def _compile(self, wanted: Sequence[tuple[Choice, Tactic]]) -> None:
+        needed = list({(id(choice), tactic): (choice, tactic) for choice, tactic in wanted if tactic not in choice.kernels}.values())
+        self.progress.begin("Compiling kernels", len(needed))
+        jobs = [Job(self.device.kind, self.device.target, c.placed.layer, tactic, cache_folder()) for c, tactic in needed]
+        for (choice, tactic), kernel in zip(needed, WORKERS.compile(jobs, self.progress.advance), strict=True):
+            choice.kernels[tactic] = kernel if isinstance(kernel, str) else self.device.objection(kernel) or kernel
+
+    def _time(self, choice: Choice, bench: Bench) -> None:
+        ready = {t: Entrant(t, kernel) for t, kernel in choice.kernels.items() if isinstance(kernel, Kernel)}
+        entrants = [ready[tactic] for tactic in choice.tactics if tactic in ready]
+        tried = iter(bench.try_out(choice.placed, entrants, ready.get(choice.plain, entrants[0])) if entrants else [])
+        choice.trials = tuple(next(tried) if t in ready else Trial(str(t), None, str(choice.kernels[t])) for t in choice.tactics)
+        self.timed += len(entrants)
+        if choice.entry and not any("process ended" in trial.problem for trial in choice.trials):
+            choice.entry.write(choice.trials)

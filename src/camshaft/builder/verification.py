@@ -1,0 +1,143 @@
+"""Compares an engine with ONNX Runtime, optimisations off, on the model as it was read."""
+
+import functools
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from camshaft.errors import InputError
+from camshaft.readers import Model
+from camshaft.runtime.engine import Engine
+from camshaft.runtime.onnx_runtime import open_session
+from camshaft.runtime.report import Verification
+
+Arrays = Mapping[str, np.ndarray]
+TOLERANCE = {"fp32": 2e-4, "tf32": 2e-2, "fp16": 2e-2}  # of an output's largest value
+ABSOLUTE = 0.01  # the largest value counts as at least this
+KEPT_BITS = {"fp32": 20, "tf32": 10, "fp16": 10}  # of an input's mantissa, to see how sensitive the model is
+WIDENING = 8
+PATIENCE = 120  # seconds for the reference, on inputs that were made up
+# A rounding error can flip what these decide, and change everything after them.
+DECISIONS = frozenset(
+    "ArgMax ArgMin TopK NonMaxSuppression NonZero Hardmax Round Floor Ceil Sign Greater GreaterOrEqual Less LessOrEqual "
+    "Equal QuantizeLinear DynamicQuantizeLinear".split()
+)
+
+
+class NoReferenceError(Exception):
+    """ONNX Runtime cannot say what is right."""
+
+
+@dataclass
+class Verifier:
+    model: Model
+    precision: str
+    build_up_to: Callable[[Sequence[str]], tuple[Model, Engine]] | None = None  # the same model with other outputs
+
+    def verify(self, engine: Engine, feeds: Sequence[Arrays], are_real: bool) -> Verification:
+        worst, compared, doubt = 0.0, [], ""
+        for feed in feeds:
+            shown = ", ".join(f"{name} {list(array.shape)}" for name, array in feed.items()) or "no inputs"
+            try:
+                wanted = self._reference(feed, None if are_real else PATIENCE)
+            except NoReferenceError as reason:
+                doubt = doubt or f"ONNX Runtime {reason}" + ("" if are_real else "; pass real inputs to verify on")
+                continue
+            try:
+                got = engine.run(feed)
+            except InputError as error:
+                return Verification("failed", f"on {shown}, which ONNX Runtime accepts: {error}")
+            errors = {name: difference(got[name], array) for name, array in wanted.items()}
+            if wrong := self._beyond_tolerance(errors, feed, wanted):
+                return self._judge(wrong, errors, feed, shown)
+            worst = max(worst, *errors.values())
+            compared.append(shown)
+        if not compared:
+            return Verification("inconclusive", doubt)
+        return Verification("passed", f"against ONNX Runtime on {'given' if are_real else 'random'} inputs: {'; '.join(compared)}", worst)
+
+    @functools.cached_property
+    def _session(self) -> Any:
+        return open_session(self.model.serialized(), self.model.source.external, optimized=False)
+
+    def _reference(self, feed: Arrays, patience: float | None) -> dict[str, np.ndarray]:
+        import onnxruntime
+
+        options = onnxruntime.RunOptions()
+        options.log_severity_level = 4
+        alarm = threading.Timer(patience or threading.TIMEOUT_MAX, setattr, [options, "terminate", True])
+        alarm.daemon = True
+        alarm.start()
+        try:
+            names = [output.name for output in self._session.get_outputs()]
+            return dict(zip(names, self._session.run(None, dict(feed), options), strict=True))
+        except Exception as error:  # its errors share no base class
+            raise NoReferenceError("did not finish" if options.terminate else f"failed ({str(error).strip()[-200:]})") from error
+        finally:
+            alarm.cancel()
+
+    def _beyond_tolerance(self, errors: Mapping[str, float], feed: Arrays, wanted: Arrays) -> list[str]:
+        has_halves = any(array.dtype == np.float16 for array in [*feed.values(), *wanted.values()])
+        precision = "fp16" if has_halves else self.precision
+        allowed = {name: TOLERANCE[precision] if array.dtype.kind == "f" else 0 for name, array in wanted.items()}
+        if all(errors[name] <= allowed[name] for name in errors):
+            return []
+        try:
+            moved = self._reference({name: _rounded(array, KEPT_BITS[precision]) for name, array in feed.items()}, PATIENCE)
+        except NoReferenceError:
+            moved = dict(wanted)
+        drift = {name: difference(moved[name], array) for name, array in wanted.items()}
+        return [name for name in errors if not errors[name] <= allowed[name] + WIDENING * min(drift[name], 1)]
+
+    def _judge(self, wrong: Sequence[str], errors: Mapping[str, float], feed: Arrays, shown: str) -> Verification:
+        name = max(wrong, key=errors.__getitem__)
+        ahead = _ahead_of_decisions(self.model.ir.graph, wrong)
+        if ahead and self.build_up_to:
+            model, engine = self.build_up_to(ahead)
+            before = Verifier(model, self.precision).verify(engine, [{x.name: feed[x.name] for x in engine.inputs}], True)
+            if before.outcome != "failed":
+                detail = f"{name!r} differs on {shown}, but it follows a decision such as ArgMax or TopK whose inputs agree"
+                return Verification("inconclusive", detail, before.error)
+        return Verification("failed", f"the output {name!r} differs from ONNX Runtime's by {errors[name]:.1e} on {shown}", errors[name])
+
+
+def difference(got: np.ndarray, wanted: np.ndarray) -> float:
+    """The largest difference over the largest value; for integers, the share that differs."""
+    if got.shape != wanted.shape or got.dtype != wanted.dtype:
+        return float("inf")
+    if wanted.dtype.kind != "f" or not wanted.size:
+        return float(np.mean(got != wanted)) if wanted.size else 0.0
+    if not (finite := np.isfinite(wanted)).all():
+        if not np.array_equal(got[~finite], wanted[~finite], equal_nan=True):
+            return float("inf")
+        got, wanted = np.where(finite, got, 0), np.where(finite, wanted, 0)
+    with np.errstate(all="ignore"):
+        gap = float(np.abs(got - wanted).max()) / max(float(wanted.max()), -float(wanted.min()), ABSOLUTE)
+    return float("inf") if np.isnan(gap) else gap
+
+
+def _rounded(array: np.ndarray, bits: int) -> np.ndarray:
+    if array.dtype.kind != "f":
+        return array
+    mantissa, exponent = np.frexp(array)
+    return np.asarray(np.ldexp(np.round(mantissa * 2.0**bits) / 2.0**bits, exponent), array.dtype)
+
+
+def _ahead_of_decisions(graph: ir.Graph, outputs: Sequence[str]) -> list[str]:
+    """The inputs of the first decisions on data, if each of the outputs depends on one."""
+    from_data = {value for value in graph.inputs if value.name not in graph.initializers}
+    deciding: dict[ir.Value, frozenset[str]] = {}
+    for node in graph:
+        inputs = [value for value in node.inputs if value in from_data]
+        if inputs and node.op_type not in ("Shape", "Size"):
+            from_data.update(node.outputs)
+            found = frozenset().union(*(deciding.get(value, ()) for value in inputs))
+            if not found and node.op_type in DECISIONS:
+                found = frozenset(str(value.name) for value in inputs if value.producer())
+            deciding.update(dict.fromkeys(node.outputs, found))
+    needed = [deciding.get(value) or frozenset() for value in graph.outputs if value.name in outputs]
+    return sorted(frozenset().union(*needed)) if all(needed) else []

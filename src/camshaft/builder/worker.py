@@ -1,0 +1,49 @@
+"""A process that generates and compiles kernels for its parent: `python -m camshaft.builder.worker`."""
+
+import os
+import pickle
+import signal
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from camshaft.builder.cache import Entry
+from camshaft.graph.layer import Layer
+from camshaft.kernels.backend import backend_for
+from camshaft.kernels.tactic import Tactic
+from camshaft.runtime.program import Kernel
+
+
+@dataclass(frozen=True)
+class Job:
+    kind: str
+    target: str
+    layer: Layer
+    tactic: Tactic
+    cache: Path
+
+    def run(self) -> Kernel | str:
+        """The kernel, or why there is none."""
+        backend = backend_for(self.kind)
+        try:
+            code = self.tactic.generate(self.layer, self.target)
+            entry = Entry(self.cache / "kernels", backend.compiler_version(), self.target, code)
+            kernel = entry.read()
+            if kernel is None:
+                entry.write(kernel := backend.compile(code, self.target))
+        except Exception as error:  # whatever it is, the other tactics may still work
+            return f"{type(error).__name__}: {str(error).strip()[-300:]}"
+        return kernel
+
+
+def serve() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends us
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # compilers print
+    while sys.stdin.buffer.peek(1):
+        pickle.dump(pickle.load(sys.stdin.buffer).run(), answers)
+        answers.flush()
+
+
+if __name__ == "__main__":
+    serve()

@@ -1,0 +1,33 @@
+"""Every failure that a user can cause. Each message names the culprit and the remedy."""
+
+
+class CamshaftError(Exception):
+    """The base of all errors that camshaft raises on purpose."""
+
+
+class ModelError(CamshaftError):
+    """The model cannot be read, or does not make sense at the given shapes."""
+
+
+class UnsupportedError(ModelError):
+    """The model is valid but uses something that camshaft cannot compile."""
+
+
+class OptionError(CamshaftError):
+    """An argument or flag has a value that cannot be used."""
+
+
+class InputError(CamshaftError):
+    """The inputs of a call do not fit the engine."""
+
+
+class EngineFileError(CamshaftError):
+    """An engine file cannot be read or written."""
+
+
+class DeviceError(CamshaftError):
+    """A device is missing, is out of memory or refused the work."""
+
+
+class VerificationError(CamshaftError):
+    """The engine's outputs differ from the reference's."""

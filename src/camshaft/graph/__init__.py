@@ -1,0 +1,1 @@
+"""The intermediate representation: extents, scalar expressions, primitives and tensors."""

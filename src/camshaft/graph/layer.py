@@ -1,0 +1,83 @@
+"""A layer is one kernel's job: a primitive whose sources and result have their strides.
+
+It holds no names and no weights, so layers that look alike share their code and their timings.
+"""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+
+from camshaft.graph.extents import Extent, Shape, product
+from camshaft.graph.indexing import concrete, dot
+from camshaft.graph.primitives import Attention, Contraction, Conv, Primitive, Recurrent, Reduce, sources
+from camshaft.graph.scalars import DType, Source
+
+
+@dataclass(frozen=True)
+class Operand(Source):
+    slot: int  # which of the kernel's pointers; the result's is 0
+    dtype: DType
+    shape: Shape
+    strides: Shape
+    alignment: int = 16  # bytes that divide the pointer, up to 16
+    is_constant: bool = False
+
+    def address(self, index: Shape) -> Extent:
+        return dot(index, self.strides)
+
+    @property
+    def span(self) -> Extent:
+        """Elements from the first to past the last, when none of the dimensions is empty."""
+        return self.address(tuple(extent - 1 for extent in self.shape)) + 1
+
+    def arranged(self, array: np.ndarray) -> np.ndarray:
+        """A constant's elements as they lie in memory."""
+        strides = concrete(self.strides)
+        return np.ascontiguousarray(array.transpose(sorted(range(array.ndim), key=lambda d: -strides[d])), self.dtype)
+
+    def is_contiguous_along(self, dimension: int) -> bool:
+        return self.shape[dimension] == 1 or self.strides[dimension] == 1
+
+    def __str__(self) -> str:
+        return f"p{self.slot}"
+
+
+@dataclass(frozen=True)
+class Layer:
+    op: Primitive
+    result: Operand
+
+    @functools.cached_property
+    def operands(self) -> tuple[Operand, ...]:
+        """The result and the sources, by slot."""
+        return (self.result, *sorted(sources(self.op), key=lambda operand: operand.slot))
+
+    @property
+    def weights(self) -> Operand | None:
+        """The constant that a tactic may rearrange when the engine is built."""
+        weights = self.op.weights if isinstance(self.op, Contraction | Recurrent) else None
+        return weights if weights is not None and weights.is_constant else None
+
+    @functools.cached_property
+    def signature(self) -> str:
+        return repr((self.op, self.operands))
+
+    @property
+    def work(self) -> Extent:
+        """Operations, with moving and finishing an element counted as several."""
+        return self.operations + 16 * product(self.result.shape)
+
+    @property
+    def operations(self) -> Extent:
+        """Multiplications and additions by the textbook algorithm; for plain loops, the terms."""
+        op, count = self.op, product(self.result.shape)
+        if isinstance(op, Conv):
+            return 2 * product(op.weights.shape[1:]) * (product(op.x.shape) if op.transposed else count)
+        if isinstance(op, Contraction):
+            return 2 * count * op.x.shape[-1]
+        if isinstance(op, Attention):
+            return 2 * (count + product(op.queries.shape)) * op.keys.shape[-1]
+        if isinstance(op, Recurrent):
+            return 2 * count * product(op.weights.shape[1:3])
+        return count * product(op.window) if isinstance(op, Reduce) else count

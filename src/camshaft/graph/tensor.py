@@ -1,0 +1,89 @@
+"""Tensors and graphs. A tensor is the primitive that makes it, so unused work simply vanishes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from camshaft.graph.extents import Extent, Shape, product
+from camshaft.graph.indexing import axes, bind
+from camshaft.graph.primitives import Constant, Map, Primitive, sources
+from camshaft.graph.scalars import INT64, DType, Scalar, Source, lift, literal, substitute
+
+
+class Tensor(Source):
+    """Never changes, but for `origins`: the names of the model's nodes that it stands for."""
+
+    def __init__(self, op: Primitive, shape: Shape, dtype: DType) -> None:
+        self.op, self.shape, self.dtype = op, shape, dtype
+        self.inputs: tuple[Tensor, ...] = sources(op)
+        self.depth: int = 1 + max((source.depth for source in self.inputs), default=0)
+        self.origins: tuple[str, ...] = ()
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Extent:
+        return product(self.shape)
+
+    @property
+    def array(self) -> np.ndarray | None:
+        return self.op.array if isinstance(self.op, Constant) else None
+
+    @property
+    def is_formula(self) -> bool:
+        """Whether the elements follow from their coordinates and the engine's sizes alone."""
+        return isinstance(self.op, Map) and not self.inputs
+
+    def __getitem__(self, index: Sequence[Extent | Scalar]) -> Scalar:
+        load = super().__getitem__([lift(i, INT64) for i in index])
+        position = load.position
+        if position is None:
+            return load
+        if isinstance(self.op, Map) and self.is_formula:
+            return substitute(self.op.body, bind(axes(self.shape), position))
+        if self.array is not None and self.array.size:
+            fixed = [at if step else 0 for at, step in zip(position, self.array.strides, strict=True)]
+            if all(isinstance(at, int) and 0 <= at < n for at, n in zip(fixed, self.array.shape, strict=True)):
+                return literal(self.array[tuple(fixed)], self.dtype)  # type: ignore[index]
+        return load
+
+    def __repr__(self) -> str:
+        return f"{type(self.op).__name__}:{self.dtype.name}{list(self.shape)}"
+
+
+@dataclass(frozen=True)
+class Requirement:
+    """What the sizes must satisfy for a node to make sense: `surplus` is never negative."""
+
+    surplus: Extent
+    message: str
+    quoted: Shape = ()  # the values of the message's {} fields
+
+
+@dataclass
+class Graph:
+    inputs: dict[str, Tensor]
+    outputs: dict[str, Tensor]
+    requirements: list[Requirement] = field(default_factory=list)
+
+    def tensors(self) -> list[Tensor]:
+        return in_order(self.outputs.values())
+
+
+def in_order(results: Iterable[Tensor]) -> list[Tensor]:
+    """All that the results need, each after its inputs. Depth first, which keeps lifetimes short."""
+    done: dict[Tensor, None] = {}
+    stack = [(result, iter(result.inputs)) for result in reversed(list(results))]
+    while stack:
+        tensor, inputs = stack[-1]
+        waiting = next((source for source in inputs if source not in done), None)
+        if waiting is None:
+            done[stack.pop()[0]] = None
+        else:
+            stack.append((waiting, iter(waiting.inputs)))
+    return list(done)

@@ -1,0 +1,1 @@
+"""From a layer to its tactics: generated code, a launch shape and packed weights."""

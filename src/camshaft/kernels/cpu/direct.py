@@ -1,0 +1,202 @@
+"""Matrix products and direct convolution. Rows are read where they lie; weights come in panels."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from camshaft.graph.extents import Extent, ceil_divide, minimum
+from camshaft.graph.indexing import concrete, flatten, unflatten
+from camshaft.graph.layer import Layer
+from camshaft.graph.scalars import FLOAT32, INT64, TRUE, Scalar, every, lift
+from camshaft.kernels.cpu.dsl import Value
+from camshaft.kernels.cpu.loops import strip_of
+from camshaft.kernels.cpu.memory import Pointer
+from camshaft.kernels.cpu.tiles import Prefetch, Tile, tile_shapes
+from camshaft.kernels.cpu.writer import Writer
+from camshaft.kernels.product import MatrixProduct, Product, padded_to, product_of
+from camshaft.kernels.reads import read
+from camshaft.kernels.tactic import Code, Machine, Tactic
+from camshaft.runtime.cpu.targets import TARGETS
+
+CACHED = 64 * 1024  # floats that stay in the second-level cache beside the rest
+
+
+@dataclass(frozen=True)
+class Direct(Tactic):
+    """A task is `block` tiles of rows by `group` panels, done in `slices` of the depth."""
+
+    rows: int
+    vectors: int
+    block: int
+    group: int = 1
+    slices: int = 1
+    by_columns: bool = False  # whether neighbouring tasks share weights, not rows
+
+    def generate(self, layer: Layer, target: str) -> Code:
+        product = product_of(layer)
+        assert product is not None
+        return _Generator(self, product, Writer(layer, target)).write()
+
+    def pack(self, layer: Layer, target: str, weights: np.ndarray) -> np.ndarray:
+        product, width = product_of(layer), self.vectors * TARGETS[target].lanes
+        assert product is not None
+        matrices = product.matrices(weights)
+        sections, taps, depth, columns = matrices.shape
+        groups = -(-columns // (width * self.group))
+        full = padded_to(matrices, (sections, taps, depth, groups * self.group * width))
+        split = full.reshape(sections, taps, self.slices, -1, groups, self.group, width)
+        return np.ascontiguousarray(split.transpose(0, 4, 2, 5, 1, 3, 6), FLOAT32)
+
+
+class _Generator:
+    def __init__(self, tactic: Direct, product: Product, code: Writer) -> None:
+        self.tactic, self.product, self.code = tactic, product, code
+        self.width = tactic.vectors * code.lanes
+        self.depth = product.depth // tactic.slices
+        self.is_packed = code.layer.weights is not None
+        self.saved = code.scratch(tactic.block * tactic.rows * tactic.group * self.width if tactic.slices > 1 else 0)
+
+    def write(self) -> Code:
+        tactic, product, code = self.tactic, self.product, self.code
+        tiles, groups = ceil_divide(product.rows, tactic.rows), ceil_divide(product.width, self.width * tactic.group)
+        blocks = ceil_divide(tiles, tactic.block)
+        order = [product.sections, groups, blocks] if tactic.by_columns else [blocks, product.sections, groups]
+        with code.tasks(product.sections * groups * blocks) as task:
+            found = [code.let(number, count) for number, count in zip(unflatten(task, order), order, strict=True)]
+            section, group, block = found if tactic.by_columns else [*found[1:], found[0]]
+            height = code.let(minimum(tiles - block * tactic.block, tactic.block), tactic.block + 1)
+            with code.loop(tactic.slices) as part, code.loop(tactic.group) as panel:
+                number = flatten((section, group, part, panel), (product.sections, groups, tactic.slices, tactic.group))
+                for first, columns in self._panel((group * tactic.group + panel) * self.width):
+                    with code.loop(height, below=tactic.block) as tile:
+                        rows = strip_of(code, code.let(block * tactic.block + tile, tiles), tactic.rows, product.rows)
+                        sums = Tile(code, tactic.rows, -(-columns // code.lanes) if isinstance(columns, int) else tactic.vectors)
+                        place = _Place(rows, section, first, columns, part, number, tile)
+                        self._tile(sums, place, self.saved + (panel * tactic.block + tile) * tactic.rows * self.width)
+        return code.finish()
+
+    def _panel(self, first: Extent) -> Iterator[tuple[Extent, Extent]]:
+        """Writes the caller's loop body for a whole panel, and again for a narrower one at the end."""
+        code, total = self.code, self.product.width
+        last, position = total // self.width * self.width, lift(first, INT64)
+        if last != 0:
+            with code.when(code.value(position < last)):
+                yield first, self.width
+        if last != total:
+            with code.when(code.value(position.equals(last))):
+                yield last, total - last
+
+    def _tile(self, sums: Tile, place: "_Place", saved: Pointer) -> None:
+        code, product, part = self.code, self.product, lift(place.part, INT64)
+        if self.tactic.slices > 1:
+            with code.when(code.value(part > 0)):
+                sums.load(saved, self.width)
+        if product.depth_stride == 1 or self._fits(place) is TRUE:
+            self._taps(sums, place, guarded=True)
+        else:  # a thin input in planes: minding the padding would cost as much as the arithmetic
+            with code.when(code.value(self._fits(place))):
+                self._taps(sums, place, guarded=False)
+            with code.when(code.value(~self._fits(place))):
+                self._taps(sums, place, guarded=True)
+        if self.tactic.slices > 1:
+            with code.when(code.value(part < self.tactic.slices - 1)):
+                sums.store(saved, self.width)
+        with code.when(code.value(part.equals(self.tactic.slices - 1))):
+            for row, totals in zip(place.rows, sums.sums, strict=True):
+                index = unflatten(row, product.row_shape)
+                with code.when(code.value(product.lands(index, place.section))):
+                    for vector, total in enumerate(totals):
+                        at, address = product.target(index, place.section, place.first + vector * code.lanes + code.lane.value)
+                        count = place.columns - vector * code.lanes
+                        code.put(address, code.value(product.body, at, [total.get()], count), count)
+
+    def _fits(self, place: "_Place") -> Scalar:
+        corners = (0,) * len(self.product.kernel), tuple(taps - 1 for taps in self.product.kernel)
+        return every(self.product.source(row, place.section, corner)[1] for row in place.rows for corner in corners)
+
+    def _taps(self, sums: Tile, place: "_Place", guarded: bool) -> None:
+        code, product, start = self.code, self.product, place.part * self.depth
+        with contextlib.ExitStack() as loops:
+            tap = tuple(loops.enter_context(code.loop(taps)) for taps in product.kernel)
+            found = [product.source(row, place.section, tap) for row in place.rows]
+            found = [(address, guard if guarded else TRUE) for address, guard in found]
+            one_by_one = product.depth_stride != 1 and any(guard is not TRUE for _, guard in found)
+            skip = loops.enter_context(code.loop(self.depth)) if one_by_one else 0
+            depth = 1 if one_by_one else self.depth
+            rows = [code.pointer(product.x) + (address + (start + skip) * product.depth_stride) for address, _ in found]
+            if product.kernel:
+                rows = [row.unless(code.value(guard), code.number(0), *concrete([depth])) for row, (_, guard) in zip(rows, found, strict=True)]
+            columns, ahead = self._weights(place, flatten(tap, product.kernel) * self.depth + skip)
+            sums.multiply(depth, rows, columns, product.depth_stride, ahead)
+
+    def _weights(self, place: "_Place", done: Extent) -> tuple[Callable[[Extent, int], Value], Prefetch | None]:
+        """How to load a row of the panel, `done` rows in."""
+        code, product, lanes = self.code, self.product, self.code.lanes
+        if not self.is_packed:
+            assert isinstance(product, MatrixProduct)
+
+            def in_place(k: Extent, vector: int) -> Value:
+                address = product.weight(place.section, place.part * self.depth + k, place.first + vector * lanes + code.lane.value)
+                return code.value(read(product.weights, address), count=place.columns - vector * lanes)
+
+            return in_place, None
+        length, total = concrete([product.taps * self.depth, product.sections * product.taps * product.depth * product.width])
+        panel = Pointer(code, code.pointer(product.weights).name) + place.number * (length * self.width)
+        here = panel + done * self.width
+        ahead = Prefetch.share(panel, self.width, length, place.tile, self.tactic.block)
+        is_cold = self.tactic.by_columns or total > CACHED
+        return (lambda k, vector: (here + (k * self.width + vector * lanes)).load()), Prefetch(ahead.start + done * ahead.step, ahead.step) if is_cold else None
+
+
+@dataclass(frozen=True)
+class _Place:
+    """Where one tile is."""
+
+    rows: list[Extent]
+    section: Extent
+    first: Extent  # column
+    columns: Extent
+    part: Extent  # of the depth
+    number: Extent  # of its panel, in the packed weights
+    tile: Extent  # within the block
+
+
+def offer(layer: Layer, machine: Machine) -> list[Tactic]:
+    product = product_of(layer)
+    if product is None or product.x.dtype != FLOAT32:
+        return []
+    target = TARGETS[machine.target]
+    rows, width = machine.usually(product.rows), machine.usually(product.width)
+    if not isinstance(product.rows, int):
+        rows = max(rows, 6)  # the engine will meet other sizes too
+    has_own_pointers = product.taps > 1 or not isinstance(product.rows, int)
+    shapes = tile_shapes(target, rows, -(-width // target.lanes), 9 if has_own_pointers else 14)[:3]
+    options = [_blockings(product, machine, rows, *shape) for shape in shapes]
+    ranked = sorted((2 * b + a * 1.5, a, tactic) for a, some in enumerate(options) for b, tactic in enumerate(some))
+    return list(dict.fromkeys(tactic for *_, tactic in ranked))
+
+
+def _blockings(product: Product, machine: Machine, rows: int, height: int, vectors: int) -> list[Direct]:
+    width = vectors * TARGETS[machine.target].lanes
+    depth, columns, sections = (machine.usually(e) for e in (product.depth, product.width, product.sections))
+    tiles, panels, length = -(-rows // height), -(-columns // width), product.taps * depth
+    spare = 1 if machine.units == 1 else 4 * machine.units  # tasks that keep the threads evenly busy
+
+    def even(most: int) -> int:
+        return -(-tiles // -(-tiles // max(most, 1)))
+
+    def divisors(number: int, most: int) -> int:
+        return max(n for n in range(1, max(min(most, number), 1) + 1) if number % n == 0)
+
+    fetched = height * depth * min(product.taps, 2)  # floats of input for a tile; taps overlap
+    near = 4096 // fetched if length * columns <= CACHED else CACHED // fetched
+    by_rows = Direct(height, vectors, even(min(near, tiles * sections // spare)), panels if isinstance(product.width, int) else 1)
+    by_columns = Direct(height, vectors, even(tiles * panels * sections // spare), by_columns=True)
+    found = [by_columns, by_rows] if rows < columns * product.taps else [by_rows, by_columns]
+    if isinstance(product.depth, int) and tiles > 1 and length * width > CACHED:
+        slices = depth // divisors(depth, CACHED // 2 // (width * product.taps))
+        group = divisors(panels, min(panels * sections // min(spare, 2 * machine.units), CACHED // 2 // (min(rows, 256) * width)))
+        found.insert(0, Direct(height, vectors, even(256 // height), group, slices, by_columns=True))
+    return found

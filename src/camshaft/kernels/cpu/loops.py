@@ -1,0 +1,164 @@
+"""Plain loops: maps, reductions, pooling, norms and depthwise convolution."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from camshaft.graph.extents import Atom, Axis, Extent, at_most, ceil_divide, minimum, product, slope, substitute
+from camshaft.graph.functions import neutral
+from camshaft.graph.indexing import concrete, is_static, unflatten
+from camshaft.graph.layer import Layer
+from camshaft.graph.primitives import Contraction, Stage
+from camshaft.graph.scalars import FLOAT32, Scalar, variables, walk
+from camshaft.kernels.cpu import operations
+from camshaft.kernels.cpu.dsl import Value, Variable
+from camshaft.kernels.cpu.memory import active_lanes
+from camshaft.kernels.cpu.writer import Writer
+from camshaft.kernels.nest import NESTED, Nest, count_of, nest_of, nested_weights, spread
+from camshaft.kernels.tactic import Code, Machine, Tactic
+
+At = dict[Atom, Extent]
+UNROLLED = 49  # points of a window
+TASK_WORK = 16384  # vector terms in one task
+
+
+@dataclass(frozen=True)
+class _Loops(Tactic):
+    def pack(self, layer: Layer, target: str, weights: np.ndarray) -> np.ndarray:
+        return nested_weights(layer).arranged(weights)
+
+
+def _total(code: Writer, stage: Stage) -> Variable:
+    return Variable(code, code.number(neutral(stage.combine, stage.term.dtype), stage.term.dtype, code.lanes))
+
+
+@dataclass(frozen=True)
+class Across(_Loops):
+    """Lanes are neighbouring results. `strip` results along the next axis share what they read."""
+
+    strip: int = 1
+
+    def generate(self, layer: Layer, target: str) -> Code:
+        code, nest = Writer(layer, target), nest_of(layer)
+        run = nest.run(nest.outer)
+        rows, length = nest.outer[: len(nest.outer) - len(run)], count_of(run)
+        strips = [ceil_divide(row.extent, self.strip if row is rows[-1] else 1) for row in rows]
+        window = count_of(nest.inner)
+        piece = max(TASK_WORK // 16 // window, 16) if isinstance(window, int) and window else 16
+        pieces = 1 if at_most(length, piece * code.lanes) else ceil_divide(length, piece * code.lanes)
+        with code.tasks(product(strips) * pieces) as task:
+            *numbers, part = (code.let(i, n) for i, n in zip(unflatten(task, [*strips, pieces]), [*strips, pieces], strict=True))
+            origins: list[At] = [dict(zip(rows, numbers, strict=True))]
+            if rows:
+                origins = [origins[0] | {rows[-1]: at} for at in strip_of(code, numbers[-1], self.strip, rows[-1].extent)]
+            span = () if pieces == 1 else (part * piece, part * piece + piece)
+            for lanes, count in code.vectors(length, *span) if run else [(0, None)]:
+                self._results(code, nest, [origin | spread(lanes, run) for origin in origins], count)
+        return code.finish()
+
+    def _results(self, code: Writer, nest: Nest, points: list[At], count: Extent | None) -> None:
+        partials: list[list[Value]] = [[] for _ in points]
+        for stage in nest.stages:
+            totals = [_total(code, stage) for _ in points]
+            for inner in _window(code, nest.inner):
+                for point, total, done in zip(points, totals, partials, strict=True):
+                    total.set(operations.combine(stage.combine, total.get(), code.value(stage.term, point | inner, done, count)))
+            for done, total in zip(partials, totals, strict=True):
+                done.append(total.get())
+        for inner in _window(code, nest.inner if nest.spreads else ()):
+            for point, done in zip(points, partials, strict=True):
+                code.put(substitute(nest.address, point | inner), code.value(nest.body, point | inner, done, count), count)
+
+
+def strip_of(code: Writer, number: Extent, length: int, extent: Extent) -> list[Extent]:
+    """The positions of one strip. At the end of the axis, some are worked out twice rather than masked."""
+    if length == 1:
+        return [number]
+    if at_most(length, extent):
+        first = code.let(minimum(number * length, extent - length), extent - length + 1)
+        return [first + step for step in range(length)]
+    return [code.let(minimum(number * length + step, extent - 1), extent) for step in range(length)]
+
+
+def _window(code: Writer, inner: Sequence[Axis]) -> Iterator[At]:
+    """Writes the caller's loop body for every point: unrolled if they are few, otherwise in loops."""
+    extents = [axis.extent for axis in inner]
+    if is_static(extents) and at_most(count_of(inner), UNROLLED):
+        yield from (dict(zip(inner, point, strict=True)) for point in itertools.product(*map(range, concrete(extents))))
+        return
+    with contextlib.ExitStack() as loops:
+        yield {axis: loops.enter_context(code.loop(axis.extent)) for axis in inner}
+
+
+@dataclass(frozen=True)
+class Along(_Loops):
+    """Lanes run along a row that is being reduced, and are combined at its end."""
+
+    def generate(self, layer: Layer, target: str) -> Code:
+        code, nest = Writer(layer, target), nest_of(layer)
+        run = nest.run(nest.inner)
+        lines, length = nest.inner[: len(nest.inner) - len(run)], count_of(run)
+        pitch = ceil_divide(length, code.lanes) * code.lanes
+        saved = _worth_saving(nest) if not lines else []
+        rows = {term: code.scratch(pitch) for term in saved}
+
+        def sweep(origin: At) -> Iterator[tuple[At, Extent, Extent | None]]:
+            with contextlib.ExitStack() as loops:
+                line = origin | {axis: loops.enter_context(code.loop(axis.extent)) for axis in lines}
+                for lanes, count in code.vectors(length):
+                    yield line | spread(lanes, run), lanes - code.lane.value, count
+
+        with code.tasks(count_of(nest.outer)) as task:
+            origin, partials = spread(task, nest.outer), list[Value]()
+            ready: list[Scalar] = []
+            for stage in nest.stages:
+                total = _total(code, stage)
+                start = total.get()
+                for at, column, count in sweep(origin):
+                    term = code.value(stage.term, at, partials, count, {t: (rows[t] + column).load() for t in ready})
+                    if stage.term in rows:
+                        (rows[stage.term] + column).store(term)
+                    mask = active_lanes(code, count)
+                    total.set(operations.combine(stage.combine, total.get(), code.select(mask, term, start) if mask else term))
+                partials.append(operations.across_lanes(stage.combine, total.get()))
+                ready += [stage.term] * (stage.term in rows)
+            for at, column, count in sweep(origin) if nest.spreads else [(origin, 0, None)]:
+                known = {term: (rows[term] + column).load() for term in ready if nest.spreads}
+                code.put(substitute(nest.address, at), code.value(nest.body, at, partials, count, known), count)
+        return code.finish()
+
+
+def _worth_saving(nest: Nest) -> list[Scalar]:
+    """The terms that the result needs again and that cost more than a load, such as softmax's exponentials."""
+    needed = walk(nest.body)
+    terms = [stage.term for stage in nest.stages if stage.term in needed and stage.term.dtype == FLOAT32]
+    return [term for term in terms if term.op != "read"]
+
+
+def offer(layer: Layer, machine: Machine) -> list[Tactic]:
+    if not isinstance(layer.op, NESTED):
+        return []
+    nest = nest_of(layer)
+    if not nest.inner:
+        return [Across()]
+    run = nest.run(nest.outer)
+    lanes_across = machine.usually(count_of(run))
+    if nest.is_contiguous_inside() or lanes_across == 1:
+        is_long = machine.usually(count_of(nest.run(nest.inner))) >= min(lanes_across, 8)
+        return [Along(), Across()] if is_long else [Across(), Along()]
+    rows = nest.outer[: len(nest.outer) - len(run)]
+    if not rows or not at_most(count_of(nest.inner), UNROLLED) or not _slides(nest, rows[-1]):
+        return [Across()]
+    width = machine.usually(rows[-1].extent)
+    longest = 12 if isinstance(layer.op, Contraction) else 6
+    strips = sorted(range(2, min(width, longest) + 1), key=lambda n: -(-width // n) * (n + 1))
+    return [*map(Across, strips[:1] + [n for n in strips[1:] if n <= strips[0] * 2 // 3][:2]), Across()]
+
+
+def _slides(nest: Nest, axis: Axis) -> bool:
+    """Whether neighbours along the axis are windows over one input, as in pooling."""
+    read = nest.main_read
+    return read is not None and slope(read.args[0].value, axis) not in (None, 0) and not variables(read).isdisjoint(nest.inner)

@@ -1,0 +1,219 @@
+"""Winograd convolution: fewer multiplications, for any small filter with a stride of 1.
+
+A task takes a block of patches through all three steps while they are in its cache: transform
+the inputs, one matrix product for each point of a patch, transform the sums back.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from camshaft.graph.extents import Extent, Shape, ceil_divide, minimum, product
+from camshaft.graph.indexing import concrete, unflatten
+from camshaft.graph.layer import Layer
+from camshaft.graph.scalars import FLOAT32, within
+from camshaft.kernels.cook_toom import transforms
+from camshaft.kernels.cpu.dsl import Value
+from camshaft.kernels.cpu.memory import Pointer, active_lanes
+from camshaft.kernels.cpu.tiles import LINE, Prefetch, Tile, tile_shapes
+from camshaft.kernels.cpu.writer import Writer
+from camshaft.kernels.product import Convolution, padded_to, product_of
+from camshaft.kernels.tactic import Code, Machine, Tactic
+from camshaft.runtime.cpu.targets import TARGETS
+
+OUTPUTS = {1: (1,), 2: (2, 3, 4, 5), 3: (2, 3, 4), 4: (3,), 5: (2, 4), 7: (2,)}  # of a patch, by taps
+LARGEST_PATCH = 48  # points; beyond it, rounding errors grow past 1e-5
+
+
+@dataclass(frozen=True)
+class Winograd(Tactic):
+    """A patch has `outputs` results. A task is `block` tiles of patches by one of `parts` of the channels."""
+
+    outputs: tuple[int, int]
+    rows: int
+    vectors: int
+    block: int
+    parts: int = 1
+
+    def generate(self, layer: Layer, target: str) -> Code:
+        return _Generator(self, _convolution(layer), Writer(layer, target)).write()
+
+    def pack(self, layer: Layer, target: str, weights: np.ndarray) -> np.ndarray:
+        conv, lanes = _convolution(layer), TARGETS[target].lanes
+        matrices = conv.matrices(weights)
+        sections, taps, depth, width = matrices.shape
+        whole = padded_to(matrices, (sections, taps, depth, -(-width // lanes) * lanes)).transpose(1, 2, 0, 3)
+        columns = _vectors_in_part(conv, lanes, self.parts) * lanes
+        filters = np.kron(*(transforms(*pair).filter for pair in zip(self.outputs, conv.kernel, strict=True)))
+        points = (filters.astype(FLOAT32) @ whole.reshape(taps, -1)).reshape(len(filters), depth, -1)
+        parts = padded_to(points, (len(filters), depth, self.parts * columns)).reshape(len(filters), depth, self.parts, -1)
+        panels = np.split(parts.transpose(2, 0, 1, 3), range(self.vectors * lanes, columns, self.vectors * lanes), axis=3)
+        return np.concatenate([panel.reshape(self.parts, len(filters), -1) for panel in panels], axis=2)
+
+
+def _convolution(layer: Layer) -> Convolution:
+    conv = product_of(layer, aligned=True)
+    assert isinstance(conv, Convolution)
+    return conv
+
+
+def _vectors_in_part(conv: Convolution, lanes: int, parts: int) -> int:
+    return concrete([ceil_divide(conv.sections * ceil_divide(conv.width, lanes), parts)])[0]
+
+
+def _spaced(floats: int) -> int:
+    """An odd number of cache lines, so that rows spread over all of the cache's sets."""
+    return (-(-floats // LINE) | 1) * LINE
+
+
+class _Generator:
+    def __init__(self, tactic: Winograd, conv: Convolution, code: Writer) -> None:
+        self.tactic, self.conv, self.code = tactic, conv, code
+        self.transforms = [transforms(*pair) for pair in zip(tactic.outputs, conv.kernel, strict=True)]
+        self.points = tuple(len(each.input) for each in self.transforms)
+        self.grid = (conv.row_shape[0], *(ceil_divide(side, n) for side, n in zip(conv.row_shape[1:], tactic.outputs, strict=True)))
+        self.depth, self.vectors = concrete([conv.depth])[0], _vectors_in_part(conv, code.lanes, tactic.parts)
+        patches = tactic.block * tactic.rows
+        self.input_pitch, self.sum_pitch = _spaced(self.depth), _spaced(self.vectors * code.lanes)
+        self.input_plane, self.sum_plane = _spaced(patches * self.input_pitch), _spaced(patches * self.sum_pitch)
+        self.inputs, self.sums = (code.scratch(math.prod(self.points) * plane) for plane in (self.input_plane, self.sum_plane))
+
+    def write(self) -> Code:
+        code, tactic, total = self.code, self.tactic, product(self.grid)
+        most = tactic.block * tactic.rows
+        order = (tactic.parts, ceil_divide(total, most))
+        with code.tasks(product(order)) as task:
+            part, block = (code.let(number, count) for number, count in zip(unflatten(task, order), order, strict=True))
+            patches = code.let(minimum(total - block * most, most), most + 1)
+            tiles = ceil_divide(patches, tactic.rows)
+            with code.loop(tiles * tactic.rows, below=most) as patch:  # the last patch repeats, to fill its tile
+                self._transform_input(self._corner(minimum(block * most + patch, total - 1)), self.inputs + patch * self.input_pitch)
+            with code.loop(math.prod(self.points)) as point:
+                self._multiply(part, point, tiles)
+            with code.loop(patches, below=most) as patch:
+                self._transform_sums(self._corner(block * most + patch), part, self.sums + patch * self.sum_pitch)
+        return code.finish()
+
+    def _corner(self, patch: Extent) -> Shape:
+        index = unflatten(self.code.let(patch, product(self.grid)), self.grid)
+        sample, *sides = (self.code.let(number, count) for number, count in zip(index, self.grid, strict=True))
+        return (sample, *(side * n for side, n in zip(sides, self.tactic.outputs, strict=True)))
+
+    def _transform_input(self, corner: Shape, out: Pointer) -> None:
+        code, conv = self.code, self.conv
+        pixels = []
+        for offset in itertools.product(*map(range, self.points)):
+            index = conv.source_index(corner, 0, offset)
+            is_there = code.value(within(index[2:], conv.x.shape[2:]))
+            pixels.append((code.pointer(conv.x) + conv.x.address(index)).unless(is_there, code.number(0), self.depth))
+        for lanes, count in code.vectors(self.depth):
+            first = lanes - code.lane.value
+            load = lambda n: (pixels[n] + first).load(active_lanes(code, count))  # noqa: B023, E731
+            for point, value in enumerate(_both_ways([each.input for each in self.transforms], load)):
+                (out + (point * self.input_plane + first)).store(value)
+
+    def _multiply(self, part: Extent, point: Extent, tiles: Extent) -> None:
+        code, tactic, lanes = self.code, self.tactic, self.code.lanes
+        matrix = Pointer(code, code.pointer(self.conv.weights).name) + (part * math.prod(self.points) + point) * (self.depth * self.vectors * lanes)
+        whole, rest = divmod(self.vectors, tactic.vectors)
+        for start, end, vectors in [(0, whole, tactic.vectors), (whole, whole + 1, rest)]:
+            if not vectors or start == end:
+                continue
+            with code.loop(end, start) as number, code.loop(tiles, below=tactic.block) as tile:
+                column, width = number * tactic.vectors * lanes, vectors * lanes
+                panel, first = matrix + column * self.depth, tile * tactic.rows
+                rows = [self.inputs + (point * self.input_plane + (first + row) * self.input_pitch) for row in range(tactic.rows)]
+                sums, ahead = Tile(code, tactic.rows, vectors), Prefetch.share(panel, width, self.depth, tile, tactic.block)
+                sums.multiply(self.depth, rows, lambda k, v: (panel + (k * width + v * lanes)).load(), ahead=ahead)  # noqa: B023
+                sums.store(self.sums + (point * self.sum_plane + first * self.sum_pitch + column), self.sum_pitch)
+
+    def _transform_sums(self, corner: Shape, part: Extent, sums: Pointer) -> None:
+        code, conv = self.code, self.conv
+        each = ceil_divide(conv.width, code.lanes)
+        with code.loop(minimum(self.vectors, conv.sections * each - part * self.vectors), below=self.vectors) as vector:
+            number = code.let(part * self.vectors + vector, conv.sections * each)
+            section, first = code.let(number // each, conv.sections), code.let(number % each, each) * code.lanes
+            count = None if conv.width % code.lanes == 0 else conv.width - first
+            here = sums + vector * code.lanes
+            totals = _both_ways([t.output for t in self.transforms], lambda point: (here + point * self.sum_plane).load())
+            for offset, total in zip(itertools.product(*map(range, self.tactic.outputs)), totals, strict=True):
+                row = (corner[0], *(start + step for start, step in zip(corner[1:], offset, strict=True)))
+                with code.when(code.value(within(row[1:], conv.row_shape[1:]) & conv.lands(row, section))):
+                    at, address = conv.target(row, section, first + code.lane.value)
+                    code.put(address, code.value(conv.body, at, [total], count), count)
+
+
+def _both_ways(matrices: Sequence[np.ndarray], load: Callable[[int], Value]) -> Iterator[Value]:
+    """Applies one matrix down the columns of a patch and the other along its rows."""
+    height, width = (matrix.shape[1] for matrix in matrices)
+    columns = [_mixed(matrices[0], [load(y * width + x) for y in range(height)]) for x in range(width)]
+    for row in zip(*columns, strict=True):
+        yield from _mixed(matrices[1], row)
+
+
+def _mixed(matrix: np.ndarray, values: Sequence[Value]) -> list[Value]:
+    """`matrix @ values`. Points come as ±p, so sums and differences of pairs do much of the work."""
+    rows, columns = matrix.shape
+    signs = (-1) ** np.arange(max(rows, columns))
+    if rows < columns:  # back from the points: pairs of columns
+        pairs = [c for c in range(1, columns - 2, 2) if np.array_equal(matrix[:, c] * signs[:rows], matrix[:, c + 1])]
+        even, odd, matrix = list(values), list(values), matrix.copy()
+        for c in pairs:
+            even[c], odd[c], matrix[:, c + 1] = values[c] + values[c + 1], values[c] - values[c + 1], 0
+        return [_weighted(row, odd if number % 2 else even) for number, row in enumerate(matrix)]
+    results = {}
+    for r in range(1, rows - 2, 2):  # to the points: pairs of rows
+        if np.array_equal(matrix[r] * signs, matrix[r + 1]):
+            halves = [_weighted(matrix[r, start::2], values[start::2]) for start in (0, 1)]
+            results[r], results[r + 1] = halves[0] + halves[1], halves[0] - halves[1]
+    return [results.get(r) or _weighted(matrix[r], values) for r in range(rows)]
+
+
+def _weighted(factors: np.ndarray, values: Sequence[Value]) -> Value:
+    used = sorted(((float(f), v) for f, v in zip(factors, values, strict=True) if f), key=lambda term: term[0] != 1)
+    return functools.reduce(Value.__add__, [value if factor == 1 else value * factor for factor, value in used])
+
+
+def offer(layer: Layer, machine: Machine) -> list[Tactic]:
+    conv = product_of(layer, aligned=True)
+    if not isinstance(conv, Convolution) or len(conv.kernel) != 2 or conv.x.dtype != FLOAT32:
+        return []
+    if conv.taps == 1 or conv.groups > 1 or conv.depth_stride != 1 or {*conv.strides, *conv.dilations} != {1}:
+        return []
+    target, (depth, width, sections) = TARGETS[machine.target], concrete([conv.depth, conv.width, conv.sections])
+    samples, *sides = map(machine.usually, conv.row_shape)
+    rated: list[tuple[float, Winograd]] = []
+    for outputs in itertools.product(*(OUTPUTS.get(taps, ()) for taps in conv.kernel)):
+        points = math.prod(n + taps - 1 for n, taps in zip(outputs, conv.kernel, strict=True))
+        patches = samples * math.prod(-(-side // n) for side, n in zip(sides, outputs, strict=True))
+        for parts in {1, min(machine.units, sections * width // 64 or 1)} if points <= LARGEST_PATCH else ():
+            vectors = _vectors_in_part(conv, target.lanes, parts)
+            rated += _blockings((outputs[0], outputs[1]), points, patches, depth, vectors, parts, machine)
+    direct = machine.usually(layer.operations) / (4 * target.lanes) / machine.units
+    return [tactic for cycles, tactic in sorted(rated, key=lambda pair: pair[0]) if cycles < 1.3 * direct and depth >= 16]
+
+
+def _blockings(
+    outputs: tuple[int, int], points: int, patches: int, depth: int, vectors: int, parts: int, machine: Machine
+) -> list[tuple[float, Winograd]]:
+    """Block sizes around what the cache holds, each with a rough count of its cycles."""
+    target, found = TARGETS[machine.target], {}
+    floats = points * (depth + vectors * target.lanes)  # for each patch
+    weights = points * depth * vectors * target.lanes
+    for room in 96, 192, 512:  # thousands of floats
+        blocks = -(-patches // max(room * 1024 // floats, 6))
+        blocks = min(-(-blocks * parts // machine.units) * machine.units // parts or 1, patches)
+        rows, width = tile_shapes(target, -(-patches // blocks), vectors)[0]
+        block = -(-patches // (blocks * rows))
+        size = block * rows
+        multiplying = size * weights / target.lanes / 1.7
+        fetching = weights / LINE * (10 if weights + size * floats > 224 * 1024 else 0)
+        transforming = size * floats / target.lanes * (5 if size * floats < 224 * 1024 else 11)
+        rounds = -(-(-(-patches // size)) * parts // machine.units)
+        cycles = rounds * (max(multiplying, fetching) + 0.2 * min(multiplying, fetching) + transforming)
+        found[Winograd(outputs, rows, width, block, parts)] = cycles
+    return [(cycles, tactic) for tactic, cycles in found.items()]

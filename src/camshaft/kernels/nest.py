@@ -1,0 +1,118 @@
+"""A layer as plain loops. Maps, reductions and norms are nothing else, and every convolution and
+matrix product has this form too, as the tactic that always works and that checks the others."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from camshaft.graph.extents import Atom, Axis, Extent, Shape, as_atom, evaluate, product, slope, substitute
+from camshaft.graph.indexing import axes, axis, bind, dense_strides, unflatten
+from camshaft.graph.layer import Layer, Operand
+from camshaft.graph.primitives import Contraction, Conv, Map, Normalize, Reduce, Stage
+from camshaft.graph.scalars import INT64, Scalar, every, lift, select, walk
+from camshaft.kernels.reads import with_reads
+
+NESTED = (Map, Reduce, Normalize, Contraction)
+
+
+@dataclass(frozen=True)
+class Nest:
+    outer: tuple[Axis, ...]  # slowest in the result first
+    inner: tuple[Axis, ...]  # what the stages run over
+    stages: tuple[Stage, ...]
+    body: Scalar
+    address: Extent  # in the result
+    spreads: bool  # whether there is a result for each inner point too
+
+    @functools.cached_property
+    def nodes(self) -> list[Scalar]:
+        return walk(self.body, *(stage.term for stage in self.stages))
+
+    @property
+    def main_read(self) -> Scalar | None:
+        """The read that most of the traffic goes through."""
+        reads = [node for node in self.nodes if node.op == "read" and not node.value.is_constant]
+        return max(reads, key=lambda read: sum(slope(read.args[0].value, a) != 0 for a in self.outer + self.inner), default=None)
+
+    def run(self, candidates: Sequence[Axis]) -> tuple[Axis, ...]:
+        """The most trailing axes that every address treats as one."""
+        indices = [self.address, *(node.value for node in self.nodes if node.op == "index")]
+        for count in range(len(candidates), 1, -1):
+            merged = axis("merged", count_of(candidates[-count:]))
+            at, atom = spread(merged, candidates[-count:]), as_atom(merged)
+            if atom and all(slope(substitute(index, at), atom) is not None for index in indices):
+                return tuple(candidates[-count:])
+        return tuple(candidates[-1:])
+
+    def is_contiguous_inside(self) -> bool:
+        read = self.main_read
+        return bool(self.inner) and read is not None and slope(read.args[0].value, self.inner[-1]) == 1
+
+
+def count_of(some: Sequence[Axis]) -> Extent:
+    return product(each.extent for each in some)
+
+
+def spread(position: Extent, over: Sequence[Axis]) -> dict[Atom, Extent]:
+    """Each axis's coordinate, given one position that counts through all of them."""
+    return bind([each.value for each in over], unflatten(position, [each.extent for each in over]))
+
+
+def nest_of(layer: Layer) -> Nest:
+    op, result = layer.op, layer.result
+    if isinstance(op, Contraction):
+        op = _defined(dataclasses.replace(op, weights=nested_weights(layer)), result.shape)
+    assert isinstance(op, Map | Reduce | Normalize)
+    index = axes(result.shape)
+    order = sorted(range(len(index)), key=lambda dimension: -_roughly(result.strides[dimension]))
+    over = op.over if isinstance(op, Normalize) else ()
+    stages = () if isinstance(op, Map) else tuple(Stage(s.combine, with_reads(s.term)) for s in op.stages)
+    outer = _atoms([index[d] for d in order if d not in over])
+    inner = _atoms(axes(op.window, "r") if isinstance(op, Reduce) else [index[d] for d in order if d in over])
+    return Nest(outer, inner, stages, with_reads(op.body), result.address(index), isinstance(op, Normalize))
+
+
+def _roughly(stride: Extent) -> int:
+    return evaluate(stride, collections.defaultdict(lambda: 1024))
+
+
+def _atoms(index: Sequence[Extent]) -> tuple[Axis, ...]:
+    return tuple(atom for atom in map(as_atom, index) if isinstance(atom, Axis))
+
+
+def nested_weights(layer: Layer) -> Operand:
+    """Constant filters lie with the result's channels innermost, where the loops have their lanes."""
+    op = layer.op
+    assert isinstance(op, Contraction)
+    if not isinstance(op, Conv) or layer.weights is None:
+        return op.weights
+    order = [*range(2, len(op.weights.shape)), *((0, 1) if op.transposed else (1, 0))]
+    return dataclasses.replace(op.weights, strides=dense_strides(op.weights.shape, order))
+
+
+def _defined(op: Contraction[Operand], shape: Shape) -> Reduce:
+    if isinstance(op, Conv):
+        return _convolution(op, shape)
+    (*rows, column), (k,) = axes(shape), axes(op.x.shape[-1:], "r")
+    term = op.x[*rows, k] * op.weights[(*rows[:-1], k, column)[-len(op.weights.shape) :]]
+    return Reduce(op.body, op.x.shape[-1:], (Stage("add", term),))
+
+
+def _convolution(op: Conv[Any], shape: Shape) -> Reduce:
+    depth, width = op.x.shape[1] // op.groups, shape[1] // op.groups
+    window = (*op.weights.shape[2:], depth)
+    (sample, channel, *stops), (*taps, within_group) = axes(shape), axes(window, "r")
+    source = channel // width * depth + within_group
+    steps = list(zip(stops, taps, op.strides, op.dilations, op.pads, strict=True))
+    if op.transposed:
+        reached = [(stop + pad - tap * dilation, stride) for stop, tap, stride, dilation, pad in steps]
+        lands = every(lift(position % stride, INT64).equals(0) for position, stride in reached)
+        value = op.x.padded((sample, source, *(position // stride for position, stride in reached)), 0)
+        term = select(lands, value, 0) * op.weights[source, channel % width, *taps]
+    else:
+        value = op.x.padded((sample, source, *(stop * s + tap * d - pad for stop, tap, s, d, pad in steps)), 0)
+        term = value * op.weights[channel, within_group, *taps]
+    return Reduce(op.body, window, (Stage("add", term),))

@@ -1,0 +1,13 @@
+"""ONNX operators as primitives: one small function each, a file for each family."""
+
+from camshaft.operators import (  # noqa: F401  (importing a family registers its operators)
+    elementwise,
+    indexing,
+    linear,
+    normalization,
+    recurrent,
+    reductions,
+    resize,
+    shapes,
+    windows,
+)

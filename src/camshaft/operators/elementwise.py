@@ -1,0 +1,157 @@
+"""Operators that work on each element alone, written as functions of scalars."""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any
+
+from camshaft.graph import compose
+from camshaft.graph.scalars import BOOL, FLOAT16, FLOAT32, FLOAT64, TRUE, Scalar, Value, apply, select
+from camshaft.graph.tensor import Tensor
+from camshaft.operators.registry import F, Node, only, operator
+from camshaft.operators.types import dtype_of
+
+SCALAR_OPERATORS: dict[str, Callable[..., Scalar]] = {}
+
+
+def elementwise(name: str) -> Callable[[F], F]:
+    def register(function: F) -> F:
+        def lower(node: Node, *operands: Tensor, **attributes: Any) -> Tensor:
+            # Expressions carry halves as float32, so the result's type has to be restored.
+            kept = operands[-1 if name == "Where" else 0].dtype
+            is_half = kept == FLOAT16 and name not in _PREDICATES
+            return node.map(functools.partial(function, **attributes), *operands, dtype=kept if is_half else None)
+
+        signature = inspect.signature(function)
+        first = inspect.Parameter("node", inspect.Parameter.POSITIONAL_ONLY)
+        lower.__signature__ = signature.replace(parameters=[first, *signature.parameters.values()])  # type: ignore[attr-defined]
+        SCALAR_OPERATORS[name] = function
+        operator(name)(lower)
+        return function
+
+    return register
+
+
+_PREDICATES = {"Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal", "IsNaN", "IsInf"}
+_NAMED_ALIKE = "Abs Neg Floor Ceil Sqrt Exp Log Erf Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh Asinh Acosh Atanh"
+_DIRECT = {name: name.lower() for name in f"{_NAMED_ALIKE} Add Sub Mul Div And Or Xor Not".split()}
+_DIRECT |= {f"Bitwise{name}": name.lower() for name in ["And", "Or", "Xor", "Not"]}
+_DIRECT |= {"Round": "rint", "Less": "lt", "LessOrEqual": "le", "Equal": "eq"}
+for _name, _function in _DIRECT.items():
+    elementwise(_name)(functools.partial(apply, _function))
+
+elementwise("Greater")(lambda a, b: a > b)
+elementwise("GreaterOrEqual")(lambda a, b: a >= b)
+elementwise("Where")(select)
+elementwise("Reciprocal")(lambda x: 1 / x)
+elementwise("Sum")(lambda *xs: functools.reduce(Scalar.__add__, xs))
+elementwise("Mean")(lambda *xs: functools.reduce(Scalar.__add__, xs) / len(xs))
+elementwise("Max")(lambda *xs: functools.reduce(functools.partial(apply, "max"), xs))
+elementwise("Min")(lambda *xs: functools.reduce(functools.partial(apply, "min"), xs))
+elementwise("IsNaN")(lambda x: ~x.equals(x))
+elementwise("Relu")(lambda x: apply("max", x, 0))
+elementwise("PRelu")(lambda x, slope: select(x < 0, x * slope, x))
+elementwise("LeakyRelu")(lambda x, *, alpha=0.01: select(x < 0, x * alpha, x))
+elementwise("ThresholdedRelu")(lambda x, *, alpha=1.0: select(x > alpha, x, 0))
+elementwise("Softsign")(lambda x: x / (1 + abs(x)))
+elementwise("Mish")(lambda x: x * apply("tanh", softplus(x)))
+elementwise("Swish")(lambda x, *, alpha=1.0: x * sigmoid(x * alpha))
+elementwise("HardSwish")(lambda x: x * hard_sigmoid(x, alpha=1 / 6))
+elementwise("Celu")(lambda x, *, alpha=1.0: select(x > 0, x, alpha * (apply("exp", x / alpha) - 1)))
+elementwise("Selu")(lambda x, *, alpha=1.6732632423543772, gamma=1.0507009873554805: gamma * elu(x, alpha=alpha))
+elementwise("BitShift")(lambda x, y, *, direction: apply("shl" if direction == "LEFT" else "shr", x, y))
+
+
+def clamp(x: Scalar, low: Value, high: Value) -> Scalar:
+    return apply("min", apply("max", x, low), high)
+
+
+@elementwise("Sigmoid")
+def sigmoid(x: Scalar) -> Scalar:
+    return 1 / (1 + apply("exp", -x))
+
+
+@elementwise("HardSigmoid")
+def hard_sigmoid(x: Scalar, *, alpha: float = 0.2, beta: float = 0.5) -> Scalar:
+    return clamp(x * alpha + beta, 0, 1)
+
+
+@elementwise("Elu")
+def elu(x: Scalar, *, alpha: float = 1.0) -> Scalar:
+    return select(x > 0, x, alpha * (apply("exp", x) - 1))
+
+
+@elementwise("Softplus")
+def softplus(x: Scalar) -> Scalar:
+    return apply("max", x, 0) + apply("log1p", apply("exp", -abs(x)))
+
+
+@elementwise("Gelu")
+def gelu(x: Scalar, *, approximate: str = "none") -> Scalar:
+    if approximate == "tanh":
+        return 0.5 * x * (1 + apply("tanh", math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+    return 0.5 * x * (1 + apply("erf", x * math.sqrt(0.5)))
+
+
+@elementwise("Sign")
+def sign(x: Scalar) -> Scalar:
+    return select(x > 0, 1, select(x < 0, -1, x))
+
+
+@elementwise("Shrink")
+def shrink(x: Scalar, *, bias: float = 0.0, lambd: float = 0.5) -> Scalar:
+    real = x if x.dtype.kind == "f" else x.to(FLOAT64)
+    return select(real < -lambd, real + bias, select(real > lambd, real - bias, 0)).to(x.dtype)
+
+
+@elementwise("IsInf")
+def is_inf(x: Scalar, *, detect_negative: int = 1, detect_positive: int = 1) -> Scalar:
+    negative, positive = (TRUE if wanted else ~TRUE for wanted in (detect_negative, detect_positive))
+    return (x.equals(-math.inf) & negative) | (x.equals(math.inf) & positive)
+
+
+@elementwise("Mod")
+def mod(a: Scalar, b: Scalar, *, fmod: int = 0) -> Scalar:
+    rest = apply("rem", a, b)
+    return rest if fmod else select(~rest.equals(0) & ((rest < 0) ^ (b < 0)), rest + b, rest)
+
+
+@elementwise("Pow")
+def power(x: Scalar, y: Scalar) -> Scalar:
+    if y.op == "literal" and y.value in (1, 2, 3, 4):
+        return functools.reduce(Scalar.__mul__, [x] * int(y.value))
+    if y.op == "literal" and y.value == 0.5 and x.dtype.kind == "f":
+        return apply("sqrt", x)
+    real = FLOAT32 if x.dtype == FLOAT32 else FLOAT64
+    exact = apply("pow", x.to(real), y.to(real))
+    return (apply("rint", exact) if x.dtype.kind != "f" and y.dtype.kind != "f" else exact).to(x.dtype)
+
+
+@operator("Clip")
+def clip(node: Node, x: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None) -> Tensor:
+    def clipped(value: Scalar) -> Scalar:
+        value = value if min is None else apply("max", value, only(min))
+        return value if max is None else apply("min", value, only(max))
+
+    return node.map(clipped, x, dtype=x.dtype)
+
+
+@operator("Cast")
+def cast(node: Node, x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    return compose.cast(x, dtype_of(to))
+
+
+@operator("CastLike")
+def cast_like(node: Node, x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    return compose.cast(x, like.dtype)
+
+
+@operator("Identity")
+def identity(node: Node, x: Tensor) -> Tensor:
+    return x
+
+
+@operator("Dropout")
+def dropout(node: Node, x: Tensor, ratio: Any = None, training: Any = None, *, seed: int = 0) -> list[Tensor]:
+    return [x, compose.generate(x.shape, lambda _: TRUE, BOOL)]

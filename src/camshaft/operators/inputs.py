@@ -1,0 +1,92 @@
+"""Settles the shapes of a model's inputs from what it declares and what the user asks for."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import onnx_ir as ir
+
+from camshaft.errors import OptionError, UnsupportedError
+from camshaft.graph.extents import Extent, Size, as_atom
+from camshaft.graph.primitives import Input
+from camshaft.graph.tensor import Tensor
+from camshaft.operators.types import dtype_of
+
+Range = tuple[int, int, int]  # smallest, usual, largest
+PLACEHOLDERS = {None, "", "?", "None", "-1"}  # exporters write these for unrelated dimensions
+
+
+@dataclass
+class Inputs:
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    sizes: list[Size] = field(default_factory=list)
+    labels: list[str] = field(default_factory=list)  # what the user calls each size
+    usual: dict[int, int] = field(default_factory=dict)  # of the sizes that were given a range
+
+    def new_size(self, label: str, limits: Range | None = None) -> Extent:
+        if limits and limits[0] == limits[2]:
+            return limits[0]
+        number = len(self.sizes)
+        self.sizes.append(Size(number, limits[0], limits[2]) if limits else Size(number))
+        self.labels.append(label)
+        if limits:
+            self.usual[number] = limits[1]
+        return self.sizes[-1].value
+
+    def sizes_in(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[int, int]:
+        """The open sizes as some real inputs have them."""
+        pairs = [pair for name, x in self.tensors.items() for pair in zip(x.shape, shapes.get(name, ()), strict=False)]
+        return {atom.number: size for extent, size in pairs if isinstance(atom := as_atom(extent), Size)}
+
+
+def declare_inputs(values: Sequence[ir.Value], shapes: Mapping[str, Any]) -> Inputs:
+    names = [str(value.name) for value in values]
+    if unknown := [name for name in shapes if name not in names]:
+        raise OptionError(f"the model has no input {unknown[0]!r}; its inputs are {', '.join(map(repr, names))}")
+    inputs, named = Inputs(), dict[str, tuple[Range | None, Extent]]()
+    for value in sorted(values, key=lambda value: value.name not in shapes):
+        name = str(value.name)
+        if not isinstance(value.type, ir.TensorType):
+            raise UnsupportedError(f"the input {name!r} is not a tensor; cut the graph after it with inputs=")
+        shape, seen = [], set()
+        for at, (declared, asked) in enumerate(_dimensions(value, shapes.get(name))):
+            if isinstance(declared, int):
+                shape.append(declared)
+            elif declared in PLACEHOLDERS or declared in seen:
+                shape.append(inputs.new_size(f"{name}:{at}", asked))
+            else:
+                if declared not in named or asked not in (None, named[declared][0]):
+                    named[declared] = asked, inputs.new_size(declared, asked)
+                shape.append(named[declared][1])
+                seen.add(declared)
+        inputs.tensors[name] = Tensor(Input(name), tuple(shape), dtype_of(value.type.dtype))
+    inputs.tensors = {name: inputs.tensors[name] for name in names}
+    return inputs
+
+
+def _dimensions(value: ir.Value, given: Any) -> list[tuple[Any, Range | None]]:
+    """Each dimension as the model declares it (a number, a name or None), with its range."""
+    declared = None if value.shape is None else [d.value if not isinstance(d, int) else d if d >= 0 else None for d in value.shape]
+    if given is None:
+        if declared is None:
+            raise OptionError(f"the input {value.name!r} declares no shape; give it one with shapes= or --shape")
+        return [(dimension, None) for dimension in declared]
+    ranges = _ranges(str(value.name), given)
+    declared = [None] * len(ranges) if declared is None else declared
+    if len(declared) != len(ranges) or any(isinstance(d, int) and r != (d, d, d) for d, r in zip(declared, ranges, strict=True)):
+        shown = ["?" if dimension is None else dimension for dimension in declared]
+        raise OptionError(f"the input {value.name!r} has the shape {shown} in the model, which {given} does not fit")
+    return list(zip(declared, ranges, strict=True))
+
+
+def _ranges(name: str, given: Any) -> list[Range]:
+    try:
+        three = given if len(given) == 3 and hasattr(given[0], "__len__") else [given] * 3
+        low, usual, high = ([operator.index(size) for size in shape] for shape in three)
+        ranges = list(zip(low, usual, high, strict=True))
+    except (TypeError, ValueError):
+        raise OptionError(f"the shape of {name!r} must be one shape or (smallest, usual, largest), not {given!r}") from None
+    if not all(0 <= low <= usual <= high for low, usual, high in ranges):
+        raise OptionError(f"the sizes of {name!r} must satisfy 0 <= smallest <= usual <= largest, but are {given}")
+    return ranges

@@ -1,0 +1,119 @@
+"""How an operator is declared, and what its function may ask of the node it lowers.
+
+The function gets the node, then the inputs by position (None for one left out) and the
+attributes by name. An attribute that a later opset made an input is simply the same parameter.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from camshaft.errors import ModelError, UnsupportedError
+from camshaft.graph import extents
+from camshaft.graph.compose import generate, known_extents, stretched
+from camshaft.graph.extents import Compound, Extent, Shape, as_atom, at_most
+from camshaft.graph.indexing import concrete, is_static
+from camshaft.graph.scalars import DType, Scalar
+from camshaft.graph.tensor import Requirement, Tensor
+
+Integers: TypeAlias = Tensor | Sequence[int]
+F = TypeVar("F", bound=Callable[..., Any])
+
+OPERATORS: dict[str, Callable[..., Tensor | Sequence[Tensor]]] = {}
+
+
+def operator(*names: str) -> Callable[[F], F]:
+    """Registers a function for operators, named as `Relu` or `com.microsoft.FusedConv`."""
+
+    def register(function: F) -> F:
+        OPERATORS.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+@dataclass
+class Node:
+    label: str
+    op_type: str
+    opset: int
+    wanted: Sequence[bool]  # for each output, whether the model gave it a name
+    requirements: list[Requirement]
+
+    def require(self, surplus: Extent, message: str, *quoted: Extent) -> None:
+        """`surplus` must not be negative: checked now if possible, otherwise for each call."""
+        if at_most(surplus, -1):
+            raise ModelError(message.format(*quoted))
+        if not at_most(0, surplus):
+            label = self.label.replace("{", "{{").replace("}", "}}")
+            self.requirements.append(Requirement(surplus, f"{label}: {message}", quoted))
+
+    def same(self, first: Extent, second: Extent, what: str) -> Extent:
+        """The plainer of two extents that must be equal."""
+        for surplus in first - second, second - first:
+            self.require(surplus, what + " must be equal, but are {} and {}", first, second)
+        return min(first, second, key=lambda extent: (not isinstance(extent, int), len(str(extent))))
+
+    def broadcast(self, *shapes: Shape) -> Shape:
+        rank = max(map(len, shapes))
+        columns = zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True)
+        return tuple(self._common([extent for extent in dict.fromkeys(column) if extent != 1]) for column in columns)
+
+    def _common(self, sizes: list[Extent]) -> Extent:
+        common = extents.broadcast(*[size for size in sizes if not _is_capped(size, sizes)] or [1])
+        for size in sizes:
+            misfit = (size - common) * (size - 1)
+            self.require(-misfit * misfit, "sizes {} and {} do not broadcast", size, common)
+        return common
+
+    def map(self, function: Callable[..., Scalar], *operands: Tensor, dtype: DType | None = None) -> Tensor:
+        """Applies a scalar function to tensors that broadcast."""
+        shape = self.broadcast(*(operand.shape for operand in operands))
+        return generate(shape, lambda i: function(*(x[stretched(i, x.shape, shape)] for x in operands)), dtype)
+
+
+def _is_capped(size: Extent, others: list[Extent]) -> bool:
+    """Whether the size is another one cut off at a limit, as in a slice of a table of positions."""
+    atom = as_atom(size)
+    if not isinstance(atom, Compound) or atom.op != "min":
+        return False
+    return any(other in atom.args and all(a == other or at_most(2, a) for a in atom.args) for other in others)
+
+
+def dimension(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise ModelError(f"axis {axis} does not exist in a tensor of rank {rank}")
+    return axis % rank
+
+
+def sizes_of(given: Integers, what: str) -> list[Extent]:
+    """Integers that may depend on the engine's sizes, but not on its data."""
+    found = known_extents(given) if isinstance(given, Tensor) else list(given)
+    if found is None:
+        raise UnsupportedError(f"its {what} depends on the data")
+    return list(found)
+
+
+def integers_of(given: Integers, what: str) -> tuple[int, ...]:
+    found = sizes_of(given, what)
+    if not is_static(found):
+        raise UnsupportedError(f"its {what} must be fixed; give the inputs fixed shapes")
+    return concrete(found)
+
+
+def dimensions_of(given: Integers, rank: int) -> list[int]:
+    return [dimension(axis, rank) for axis in integers_of(given, "list of axes")]
+
+
+def array_of(given: Tensor | Sequence[float], what: str) -> np.ndarray:
+    array = given.array if isinstance(given, Tensor) else np.asarray(given, "f4")
+    if array is None:
+        raise UnsupportedError(f"its {what} must be a constant")
+    return array
+
+
+def only(given: Tensor | float) -> Any:
+    """The value of a parameter that is an attribute or a tensor of one element."""
+    return given[(0,) * given.rank] if isinstance(given, Tensor) else given

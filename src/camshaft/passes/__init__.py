@@ -1,0 +1,1 @@
+"""From primitives to layers: rewrites, then layout, then precision."""

@@ -1,0 +1,89 @@
+"""Applies rewrite rules. A rule returns a tensor with the same values, or None to decline."""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from camshaft.graph import compose
+from camshaft.graph.extents import Extent, evaluate
+from camshaft.graph.primitives import Constant, View, map_sources
+from camshaft.graph.tensor import Graph, Tensor
+
+
+class Context:
+    """What a rule may know about the rest of the graph."""
+
+    def __init__(self, graph: Graph, usual: Mapping[int, int]) -> None:
+        self._usual = usual
+        self._uses = collections.Counter(graph.outputs.values())
+        self._uses.update(source for tensor in graph.tensors() for source in tensor.inputs)
+        self._successors: dict[Tensor, Tensor] = {}
+
+    def has_one_reader(self, tensor: Tensor) -> bool:
+        return self._uses[tensor] == 1
+
+    def usually(self, extent: Extent) -> int:
+        return evaluate(extent, self._usual)
+
+    def current(self, tensor: Tensor) -> Tensor:
+        while tensor in self._successors:
+            tensor = self._successors[tensor]
+        return tensor
+
+    def replace(self, old: Tensor, new: Tensor) -> None:
+        """Moves the readers over, and the origins of whatever is no longer needed."""
+        readers = self._uses[old]
+        born, gone = self._count(new, readers), self._count(old, -readers)
+        self._successors.pop(new, None)
+        self._successors[old] = new
+        origins = [name for tensor in sorted(gone, key=lambda t: t.depth) for name in tensor.origins]
+        for tensor in born:
+            if tensor.inputs and (not isinstance(tensor.op, View) or len(born) == 1):
+                tensor.origins = tuple(dict.fromkeys([*tensor.origins, *origins]))
+
+    def _count(self, root: Tensor, change: int) -> list[Tensor]:
+        """Adds or removes readers. Returns the tensors that came into use or fell out of it."""
+        crossed, pending = [], [(root, change)]
+        while pending:
+            tensor, step = pending.pop()
+            self._uses[tensor] += step
+            if self._uses[tensor] == max(step, 0):
+                crossed.append(tensor)
+                pending += [(self.current(source), 1 if step > 0 else -1) for source in tensor.inputs]
+        return crossed
+
+
+Rule: TypeAlias = Callable[[Tensor, Context], Tensor | None]
+
+
+def rewrite_graph(graph: Graph, rules: Sequence[Rule], usual: Mapping[int, int]) -> Graph:
+    """Sweeps from the inputs to the outputs until no rule applies. Equal work is merged on the way."""
+    while True:
+        context, changed = Context(graph, usual), False
+        seen: dict[Any, Tensor] = {}
+        for old in graph.tensors():
+            tensor: Tensor | None = _reconnected(old, context)
+            while tensor is not None:
+                if tensor is not old:
+                    context.replace(old, tensor)
+                    old, changed = tensor, True
+                twin = context.current(seen.setdefault(_identity(old), old))
+                tensor = twin if twin is not old else next(filter(None, (rule(old, context) for rule in rules)), None)
+        if not changed:
+            return graph
+        graph = dataclasses.replace(graph, outputs={name: context.current(t) for name, t in graph.outputs.items()})
+
+
+def _reconnected(tensor: Tensor, context: Context) -> Tensor:
+    if all(context.current(source) is source for source in tensor.inputs):
+        return tensor
+    op = map_sources(tensor.op, context.current)
+    if isinstance(op, View):
+        return compose.view(op.source, tensor.shape, op.index, op.inverse)
+    return compose.make(op, tensor.shape, tensor.dtype)
+
+
+def _identity(tensor: Tensor) -> Any:
+    is_small_constant = isinstance(tensor.op, Constant) and tensor.op.array.size <= 64
+    return tensor.array.tobytes() if is_small_constant and tensor.array is not None else tensor.op, tensor.shape, tensor.dtype

@@ -1,0 +1,27 @@
+"""The order of the rewrites. Each phase runs until none of its rules applies."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from camshaft.graph.tensor import Graph
+from camshaft.passes import fuse, simplify
+from camshaft.passes.driver import Rule, rewrite_graph
+
+
+def optimize(
+    graph: Graph,
+    usual: Mapping[int, int],
+    device_rules: Sequence[Rule] = (),
+    after_phase: Callable[[str, Graph], None] = lambda name, graph: None,
+) -> Graph:
+    """`device_rules` make the primitives that only one back end has kernels for."""
+    phases: dict[str, Sequence[Rule]] = {
+        "simplify": [simplify.copy_to_view, simplify.fold_padding, simplify.activate_before_concat],
+        "fuse epilogues": [simplify.drop_repeated_activation, fuse.fuse_epilogue, fuse.map_before_view, fuse.inline_map],
+        "fold scaling": [simplify.fold_scaling],
+        "device patterns": device_rules,
+        "fuse the rest": [fuse.fuse_rows, fuse.chain_rows, fuse.fuse_epilogue, fuse.inline_remaining, simplify.copy_to_view],
+    }
+    for name, rules in phases.items():
+        graph = rewrite_graph(graph, rules, usual)
+        after_phase(name, graph)
+    return graph

@@ -1,0 +1,149 @@
+"""Rules that remove work: copies, repeated activations, padding and scaling around convolutions."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from camshaft.graph import compose
+from camshaft.graph.evaluation import evaluate_scalar
+from camshaft.graph.extents import Axis, at_most, variables
+from camshaft.graph.indexing import axes, concrete, is_static
+from camshaft.graph.primitives import Compute, Concat, Contraction, Conv, Map
+from camshaft.graph.scalars import FLOAT32, Scalar, literal, partial, rewrite, walk, with_args
+from camshaft.graph.tensor import Tensor
+from camshaft.passes.driver import Context
+
+
+def copy_to_view(tensor: Tensor, context: Context) -> Tensor | None:
+    op = tensor.op
+    if isinstance(op, Map) and op.body.op == "load" and op.body.value.dtype == tensor.dtype:
+        position = op.body.position
+        return None if position is None else compose.view(op.body.value, tensor.shape, position)
+    return None
+
+
+def _unary_source(tensor: Tensor) -> Tensor | None:
+    """The input of a map that applies one function to every element, wherever it stands."""
+    if not isinstance(tensor.op, Map) or len(tensor.inputs) != 1 or tensor.inputs[0].shape != tensor.shape:
+        return None
+    element = tensor.inputs[0][axes(tensor.shape)]
+    blank = rewrite(tensor.op.body, lambda node: partial(0, node.dtype) if node is element else None)
+    return None if any(node.is_load or node.op == "index" for node in walk(blank)) else tensor.inputs[0]
+
+
+def drop_repeated_activation(tensor: Tensor, context: Context) -> Tensor | None:
+    source = _unary_source(tensor)
+    if source is None or not isinstance(source.op, Compute) or source.dtype != tensor.dtype:
+        return None
+    assert isinstance(tensor.op, Map)
+    inner = source.op.body
+    return source if rewrite(tensor.op.body, lambda node: inner if node.is_load else None) is inner else None
+
+
+def activate_before_concat(tensor: Tensor, context: Context) -> Tensor | None:
+    """There the activation can fuse into the layers that write the parts."""
+    source = _unary_source(tensor)
+    if source is None or not isinstance(source.op, Concat) or not context.has_one_reader(source):
+        return None
+    assert isinstance(tensor.op, Map)
+    body = tensor.op.body
+
+    def activated(part: Tensor) -> Tensor:
+        return compose.generate(part.shape, lambda i: rewrite(body, lambda n: part[i] if n.is_load else None), tensor.dtype)
+
+    return compose.concat([activated(part) for part in source.op.parts], source.op.axis)
+
+
+def fold_padding(tensor: Tensor, context: Context) -> Tensor | None:
+    """A convolution reads zeros outside its input anyway."""
+    op = tensor.op
+    if not isinstance(op, Conv) or op.transposed or not isinstance(op.x.op, Map):
+        return None
+    load, here = op.x.op.body, axes(op.x.shape)
+    if load.op != "padded" or load.args[-1] is not literal(0, load.dtype) or load.position is None:
+        return None
+    source = load.value
+    if source.rank != op.x.rank or source.shape[:2] != op.x.shape[:2] or source.dtype != op.x.dtype:
+        return None
+    before = [position - read for position, read in zip(here, load.position, strict=True)]
+    if before[:2] != [0, 0] or any(isinstance(v, Axis) for shift in before for v in variables(shift)):
+        return None
+    if not all(at_most(0, b) and at_most(b + old, new) for b, old, new in zip(before, source.shape, op.x.shape, strict=True)):
+        return None  # it crops
+    pads = tuple(mine + theirs for mine, theirs in zip(op.pads, before[2:], strict=True))
+    return compose.make(dataclasses.replace(op, x=source, pads=pads), tensor.shape, tensor.dtype)
+
+
+def fold_scaling(tensor: Tensor, context: Context) -> Tensor | None:
+    """Moves a factor for each channel, as of BatchNormalization, into the weights, and adds the shifts up."""
+    op = tensor.op
+    if not isinstance(op, Contraction) or op.weights.array is None or op.weights.dtype != FLOAT32:
+        return None
+    channel = 1 if isinstance(op, Conv) else tensor.rank - 1
+    line = _largest_line(op.body, tensor, channel)
+    if line is None:
+        return None
+    part, scale, shift = line
+    scaled = op.weights
+    if (scale != 1).any():
+        scaled = compose.constant(_scaled_weights(op, scale))
+    elif sum(node.op in ("add", "sub", "mul", "div", "neg") for node in walk(part)) <= 1:
+        return None
+    total = partial(0) + compose.constant(shift, FLOAT32)[axes(tensor.shape)[channel],] if shift.any() else partial(0)
+    body = _replace_part(op.body, part, total)
+    return compose.make(dataclasses.replace(op, weights=scaled, body=body), tensor.shape, tensor.dtype)
+
+
+def _largest_line(body: Scalar, tensor: Tensor, channel: int) -> tuple[Scalar, np.ndarray, np.ndarray] | None:
+    """The last subexpression that is `scale * sum + shift` and through which alone the sum is used."""
+    if not is_static([tensor.shape[channel]]):
+        return None
+    index, space = (axes(tensor.shape)[channel],), concrete([tensor.shape[channel]])
+    allowed = variables(index[0])
+
+    def is_constant(node: Scalar) -> bool:
+        return all(
+            n.op != "partial" and (not n.is_load or n.value.array is not None) and (n.op != "index" or variables(n.value) <= allowed)
+            for n in walk(node)
+        )
+
+    part, nodes = partial(0), walk(body)
+    scale, shift = np.ones(space), np.zeros(space)
+    while len(users := [node for node in nodes if part in node.args]) == 1 and users[0].op in _LINEAR:
+        user, other = users[0], [arg for arg in users[0].args if arg is not part]
+        if len(other) != 1 or not is_constant(other[0]) or (user.op in ("div", "sub") and user.args[0] is not part):
+            break
+        with np.errstate(all="ignore"):
+            moved = _LINEAR[user.op](scale, shift, evaluate_scalar(other[0], index, space, []))
+        if not np.isfinite(moved).all():
+            break
+        part, (scale, shift) = user, moved
+    return None if part is partial(0) else (part, scale, shift)
+
+
+_LINEAR: dict[str, Any] = {
+    "add": lambda scale, shift, c: (scale, shift + c),
+    "sub": lambda scale, shift, c: (scale, shift - c),
+    "mul": lambda scale, shift, c: (scale * c, shift * c),
+    "div": lambda scale, shift, c: (scale / c, shift / c),
+}
+
+
+def _scaled_weights(op: Contraction[Tensor], scale: np.ndarray) -> np.ndarray:
+    weights, scale = op.weights.array, scale.astype(FLOAT32)
+    assert weights is not None
+    if not isinstance(op, Conv):
+        return weights * scale
+    if not op.transposed:
+        return weights * scale.reshape(-1, *[1] * (weights.ndim - 1))
+    grouped = weights.reshape(op.groups, weights.shape[0] // op.groups, weights.shape[1], -1)
+    return (grouped * scale.reshape(op.groups, 1, -1, 1)).reshape(weights.shape)
+
+
+def _replace_part(body: Scalar, part: Scalar, replacement: Scalar) -> Scalar:
+    new = {part: replacement}
+    for node in walk(body):
+        if node not in new:
+            new[node] = with_args(node, [new[arg] for arg in node.args])
+    return new[body]

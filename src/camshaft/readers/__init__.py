@@ -1,0 +1,6 @@
+"""Turns a model file, whose format is found by its content, into an onnx-ir model."""
+
+from camshaft.readers.model import Model
+from camshaft.readers.onnx_file import read_model, reread
+
+__all__ = ["Model", "read_model", "reread"]

@@ -1,0 +1,76 @@
+"""Programs and reports as JSON plus blobs. Only the classes named here can be decoded."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from camshaft.graph.extents import Compound, Size, Symbolic
+from camshaft.graph.tensor import Requirement
+from camshaft.runtime import program, report
+
+_CLASSES = {
+    name: kind
+    for name, kind in {**vars(program), **vars(report), "Requirement": Requirement}.items()
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind)
+}
+
+
+class Encoder:
+    def __init__(self) -> None:
+        self.blobs: list[memoryview] = []
+        self._numbers: dict[int, int] = {}
+
+    def blob(self, data: Any) -> int:
+        """The number under which the data is stored. An object given twice is stored once."""
+        if id(data) not in self._numbers:
+            self._numbers[id(data)] = len(self.blobs)
+            self.blobs.append(memoryview(data.reshape(-1).view("u1") if isinstance(data, np.ndarray) else data))
+        return self._numbers[id(data)]
+
+    def encode(self, item: Any) -> Any:
+        """Whatever JSON lacks becomes an object with one key, which names its kind."""
+        match item:
+            case tuple():
+                return [self.encode(member) for member in item]
+            case list():
+                return {"list": self.encode(tuple(item))}
+            case bytes():
+                return {"bytes": self.blob(item)}
+            case np.ndarray():
+                return {"array": [self.blob(item), item.dtype.str, item.shape]}
+            case np.dtype():
+                return {"dtype": item.str}
+            case Symbolic():
+                return {"Symbolic": self.encode(tuple(item.terms.items()))}
+            case Size():
+                return {"Size": [item.number, item.low, item.high]}
+            case Compound():
+                return {"Compound": [item.op, self.encode(item.args)]}
+            case _ if dataclasses.is_dataclass(item):
+                return {type(item).__name__: {name: self.encode(member) for name, member in vars(item).items()}}
+        return item
+
+
+def decode(item: Any, blobs: Sequence[memoryview]) -> Any:
+    if isinstance(item, list):
+        return tuple(decode(member, blobs) for member in item)
+    if not isinstance(item, dict):
+        return item
+    ((kind, content),) = item.items()
+    if kind in _CLASSES:
+        return _CLASSES[kind](**{name: decode(member, blobs) for name, member in content.items()})
+    content = decode(content, blobs)
+    match kind:
+        case "list":
+            return list(content)
+        case "bytes":
+            return bytes(blobs[content])
+        case "array":
+            return np.frombuffer(blobs[content[0]], content[1]).reshape(content[2])
+        case "dtype":
+            return np.dtype(content)
+        case "Symbolic":
+            return Symbolic(dict(content))
+    return {"Size": Size, "Compound": Compound}[kind](*content)

@@ -1,0 +1,118 @@
+"""The CPU as a device. Kernels read the caller's arrays and write the results where they stay."""
+
+import ctypes
+import os
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from camshaft.errors import DeviceError
+from camshaft.graph.extents import evaluate
+from camshaft.runtime.cpu.schedule import CpuSchedule
+from camshaft.runtime.cpu.targets import host_target, processor_name, supported_targets, usable_cores
+from camshaft.runtime.device import Call, Device, Memory, Schedule
+from camshaft.runtime.dlpack import array_at
+from camshaft.runtime.segment import ALIGNMENT, Caller, Frame, LoadedSegment, Sizes, byte_size
+
+
+def check_fits(size: int) -> None:
+    """The system would grant too much memory, and then kill the process for using it."""
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if size > installed:
+        needed, present = (f"{amount / 2**30:,.1f} GiB" for amount in (size, installed))
+        raise DeviceError(f"the model needs {needed} of memory, but the machine has {present}; use smaller shapes")
+
+
+def host_memory(size: int) -> Memory:
+    check_fits(size)
+    try:
+        block = np.empty(size + ALIGNMENT, np.uint8)
+    except MemoryError:
+        raise DeviceError(f"out of memory for {size:,} bytes; use smaller shapes") from None
+    return Memory(block.ctypes.data + -block.ctypes.data % ALIGNMENT, size, block)
+
+
+class CpuDevice(Device):
+    kind = "cpu"
+
+    def __init__(self, threads: int | None = None) -> None:
+        self.target, self.units = host_target(), threads or usable_cores()
+        self.name = f"{processor_name()}, {self.target}, {self.units} thread{'s' * (self.units > 1)}"
+
+    def runs(self, target: str) -> bool:
+        return target in supported_targets()
+
+    def check_fits(self, elements: int, element_size: int) -> None:
+        check_fits(elements * element_size)
+
+    def allocate(self, size: int) -> Memory:
+        return host_memory(size)
+
+    def hold(self, array: np.ndarray) -> Memory:
+        if array.ctypes.data % 64 == 0:
+            return Memory(array.ctypes.data, array.nbytes, array)
+        memory = self.allocate(array.nbytes)
+        self.copy(memory.address, array.ctypes.data, array.nbytes)
+        return memory
+
+    def read(self, address: int, size: int) -> np.ndarray:
+        return array_at(address, (size,), np.dtype("u1")).copy()
+
+    def copy(self, to: int, source: int, size: int) -> None:
+        ctypes.memmove(to, source, size)
+
+    def fill(self, address: int, size: int, byte: int) -> None:
+        ctypes.memset(address, byte, size)
+
+    def schedule(self, calls: Sequence[Call], beside: Schedule | None = None) -> CpuSchedule:
+        return CpuSchedule(calls, self, beside.memory if isinstance(beside, CpuSchedule) else None)
+
+    def seconds(self, schedules: Sequence[Schedule]) -> list[float]:
+        times = []
+        for schedule in schedules:
+            began = time.perf_counter()
+            schedule.enqueue()
+            times.append(time.perf_counter() - began)
+        return times
+
+    def seconds_by_call(self, schedule: Schedule, runs: int) -> list[float]:
+        """In the network's order, so that each layer finds the caches as it would."""
+        singles = [self.schedule([call], schedule) for call in schedule.calls]
+        return np.median([self.seconds(singles) for _ in range(runs)], axis=0).tolist()
+
+    def caller(self, segment: LoadedSegment) -> Caller:
+        return CpuCaller(segment)
+
+
+class CpuCaller(Caller):
+    def prepare(self, sizes: Sizes) -> Frame:
+        ports = self.segment.inputs + self.segment.outputs
+        arena_size = self._loaded.arena_size(sizes)
+        check_fits(arena_size + sum(byte_size(port, sizes) for port in self.segment.outputs))
+        frame = self._loaded.frame(sizes, [0] * len(ports), self.reserve(arena_size), self.latest_schedule())
+        frame.extra = [  # the words of the table that point into an input or an output
+            (start + slot, region, evaluate(offset, sizes))
+            for start, launch in zip(frame.schedule.argument_starts, frame.launches, strict=True)
+            for slot, (region, offset) in enumerate(launch.arguments)
+            if region < len(ports)
+        ]
+        return frame
+
+    def execute(self, frame: Frame, inputs: Sequence[Any]) -> list[Any]:
+        schedule: Any = frame.schedule
+        outputs = [np.empty(shape, port.dtype) for shape, port in zip(frame.shapes, self.segment.outputs, strict=True)]
+        arrays = [*map(_dense, inputs), *outputs]
+        addresses, words = [array.ctypes.data for array in arrays], schedule.words
+        for word, region, offset in frame.extra:
+            words[word] = addresses[region] + offset
+        schedule.enqueue()
+        schedule.check()
+        return outputs
+
+
+def _dense(given: Any) -> np.ndarray:
+    array = np.asarray(given)
+    flags = array.flags
+    return array if flags.c_contiguous and flags.aligned else array.copy()

@@ -1,0 +1,46 @@
+"""Links machine code into this process. A missing symbol is an error here, not a crash later."""
+
+import functools
+import itertools
+import weakref
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from camshaft.errors import DeviceError
+
+_numbers = itertools.count()
+_linked: weakref.WeakValueDictionary[bytes, Any] = weakref.WeakValueDictionary()
+
+
+@functools.cache
+def _jit() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.create_lljit_compiler(suppress_errors=True)
+
+
+def _link(builder: Any, *names: str) -> Any:
+    for name in names:
+        builder.export_symbol(name)
+    try:
+        return builder.add_current_process().link(_jit(), f"library{next(_numbers)}")
+    except RuntimeError as error:
+        raise DeviceError(f"generated code cannot be linked on this system: {error}") from error
+
+
+def link_kernel(binary: bytes) -> Any:
+    """The result maps `kernel` to its address, and unloads the code when it is dropped."""
+    library = _linked.get(binary)
+    if library is None:
+        library = _linked[binary] = _link(llvm.JITLibraryBuilder().add_object_img(binary), "kernel")
+    return library
+
+
+def link_forever(source: str, *names: str) -> list[int]:
+    """Compiles LLVM assembly that threads may still be running when the interpreter exits."""
+    library = _link(llvm.JITLibraryBuilder().add_ir(source), *names)
+    addresses = [library[name] for name in names]
+    library.detach()
+    _jit()._owned = True  # llvmlite then never disposes of it
+    return addresses

@@ -1,0 +1,93 @@
+"""Exchanges GPU tensors with other libraries. NumPy does the exchange for the CPU."""
+
+import ctypes
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from camshaft.graph.scalars import DType
+
+CUDA = 2
+LEGACY_STREAM = 1
+_KINDS = {0: "i", 1: "u", 2: "f", 6: "b"}
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("rank", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+_pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
+
+
+def array_at(address: int, shape: tuple[int, ...], dtype: DType, strides: Any = None, owner: Any = None) -> np.ndarray:
+    """A NumPy array over memory that `owner` keeps alive. Making it reads nothing."""
+    interface = {"version": 3, "data": (address or 256, False), "shape": shape, "typestr": dtype.str, "strides": strides}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
+
+
+@dataclass(frozen=True)
+class DeviceArray:
+    """A tensor in a GPU's memory."""
+
+    address: int
+    shape: tuple[int, ...]
+    dtype: DType
+    ordinal: int
+    owner: Any
+    strides: tuple[int, ...] | None = None  # in bytes; None if it is dense and row-major
+
+    @property
+    def nbytes(self) -> int:
+        return int(np.prod(self.shape)) * self.dtype.itemsize
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return CUDA, self.ordinal
+
+    def __dlpack__(self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: Any = None) -> Any:
+        """The consumer orders its reads after the stream that the call was enqueued on."""
+        if copy or dl_device not in (None, self.__dlpack_device__()):
+            raise BufferError("this tensor can only be shared where it is")
+        # NumPy's capsule brings a deleter that is safe at any time. Only the device is ours to set.
+        capsule = array_at(self.address, self.shape, self.dtype, self.strides, self).__dlpack__()
+        tensor = _Tensor.from_address(_pointer_in(capsule, b"dltensor"))
+        tensor.device_type, tensor.device_id = self.__dlpack_device__()
+        return capsule
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        """A copy in host memory."""
+        from camshaft.runtime.cuda.device import CudaDevice
+
+        steps = [(n - 1) * stride for n, stride in zip(self.shape, self.strides or (), strict=False) if self.nbytes]
+        before = -sum(step for step in steps if step < 0)
+        span = sum(map(abs, steps)) + self.dtype.itemsize if steps else self.nbytes
+        data = CudaDevice.open(self.ordinal).read(self.address - before, span)
+        return np.ndarray(self.shape, self.dtype, data, before, self.strides if steps else None)
+
+
+def from_dlpack(given: Any) -> np.ndarray | DeviceArray:
+    device_type, ordinal = given.__dlpack_device__()
+    if device_type != CUDA:
+        return np.from_dlpack(given)
+    # Left unconsumed, the capsule keeps the tensor alive and releases it when it is dropped.
+    capsule = given.__dlpack__(stream=LEGACY_STREAM)
+    tensor = _Tensor.from_address(_pointer_in(capsule, b"dltensor"))
+    if tensor.code not in _KINDS or tensor.lanes != 1:
+        raise TypeError("NumPy has no such type")
+    dtype, shape = np.dtype(f"{_KINDS[tensor.code]}{tensor.bits // 8}"), tuple(tensor.shape[: tensor.rank])
+    address = (tensor.data or 0) + tensor.byte_offset
+    strides = tuple(step * dtype.itemsize for step in tensor.strides[: tensor.rank]) if tensor.strides else None
+    is_dense = array_at(address, shape, dtype, strides).flags.c_contiguous
+    return DeviceArray(address, shape, dtype, int(ordinal), capsule, None if is_dense else strides)

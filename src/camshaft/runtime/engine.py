@@ -1,0 +1,58 @@
+"""The engine that users hold."""
+
+import os
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from camshaft.runtime import engine_file
+from camshaft.runtime.bound import BoundCall
+from camshaft.runtime.device import Device
+from camshaft.runtime.program import Program
+from camshaft.runtime.report import Report
+from camshaft.runtime.segment import LoadedSegment
+from camshaft.runtime.signature import Signature
+from camshaft.runtime.source import ModelSource
+
+
+class Engine:
+    """A compiled model on one device. Make one with `camshaft.build` or `camshaft.load`."""
+
+    def __init__(
+        self, program: Program, report: Report, device: Device, target: str, source: ModelSource | None, options: dict[str, Any]
+    ) -> None:
+        self.inputs = [program.describe(port) for port in program.inputs]
+        self.outputs = [program.describe(port) for port in program.outputs]
+        self.program, self.report, self.device = program, report, device
+        self._target, self._source, self._options = target, source, options
+        self._signature = Signature(program)
+        self._steps = [LoadedSegment(step, device) for step in program.steps]
+
+    def accept(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """The inputs as arrays. Raises what `run` would if their names, types or shapes are wrong."""
+        return self._signature.accept(inputs)[0]
+
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        """Takes NumPy arrays or DLPack tensors and returns new arrays. Safe from several threads."""
+        values, sizes = self._signature.accept(inputs)
+        for step in self._steps:
+            step.run(values, sizes)
+        return {info.name: values[port.name] for info, port in zip(self.outputs, self.program.outputs, strict=True)}
+
+    def bind(self, inputs: Mapping[str, Any]) -> BoundCall:
+        """Prepares a call that reads these very tensors each time, without copies."""
+        return BoundCall(self._steps, *self._signature.accept(inputs))
+
+    def save(self, path: str | os.PathLike[str], *, source: bool = True) -> None:
+        """With `source`, the file also holds the model, so that other machines can rebuild it."""
+        kept = self._source if source else None
+        engine_file.write(Path(path), engine_file.Stored(kept, self._options, self._target, (self.program, self.report)))
+        if kept is None:
+            message = f"{path} was saved without its model: it runs only on {self._target}, and may not load in later versions"
+            warnings.warn(message, stacklevel=2)
+
+    def __repr__(self) -> str:
+        return f"<Engine for {self.report.model} on {self.report.device}, {self.report.precision}>"

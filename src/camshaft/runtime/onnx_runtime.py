@@ -1,0 +1,20 @@
+"""Opens ONNX Runtime sessions on models in memory."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+
+def open_session(model: bytes, external: Mapping[str, memoryview], optimized: bool, threads: int = 0) -> Any:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 4, threads
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # our own threads need the cores next
+    if not optimized:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if external:
+        contents = [np.frombuffer(data, np.uint8) for data in external.values()]
+        options.add_external_initializers_from_files_in_memory(list(external), contents, [len(c) for c in contents])
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])

@@ -1,0 +1,49 @@
+"""What a build found out, kept with the engine."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Trial:
+    tactic: str
+    seconds: float | None  # None if it was not timed
+    problem: str = ""  # why it was dropped
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    name: str
+    kind: str
+    nodes: tuple[str, ...]  # the model's nodes that were fused into it
+    dtype: str
+    shape: tuple[int, ...]  # this and the two counts below are at the usual sizes
+    operations: int
+    traffic: int  # bytes, each operand once
+    tactic: str
+    trials: tuple[Trial, ...]
+
+
+@dataclass(frozen=True)
+class Verification:
+    outcome: Literal["passed", "failed", "inconclusive", "skipped"]
+    detail: str  # what was compared, or why nothing was
+    error: float | None = None  # the largest difference, relative to the largest value of its output
+
+
+@dataclass
+class Report:
+    model: str
+    device: str
+    precision: str
+    nodes: int  # in the model as it was read
+    layers: tuple[LayerReport, ...]
+    weight_bytes: int
+    arena_bytes: int
+    tactics_timed: int = 0
+    timings_reused: int = 0
+    verification: Verification = field(default_factory=lambda: Verification("skipped", "not asked for"))
+    latency: float | None = None  # seconds of compute at the usual sizes
+    build_seconds: float = 0.0
+    fallback_ops: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)

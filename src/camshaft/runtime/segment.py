@@ -1,0 +1,135 @@
+"""Runs a segment at any sizes, from any number of threads."""
+
+from __future__ import annotations
+
+import weakref
+from abc import ABC, abstractmethod
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from camshaft.errors import InputError
+from camshaft.graph.extents import evaluate, product
+from camshaft.graph.indexing import concrete
+from camshaft.graph.tensor import Requirement
+from camshaft.runtime.device import Call, Device, Memory, Schedule
+from camshaft.runtime.program import Launch, Port, Segment, Slot
+
+Sizes = dict[int, int]
+ALIGNMENT = 256
+REMEMBERED_SHAPES = 64
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def byte_size(port: Port, sizes: Mapping[int, int]) -> int:
+    return evaluate(product(port.shape), sizes) * port.dtype.itemsize
+
+
+def check(requirements: Iterable[Requirement], sizes: Mapping[int, int]) -> None:
+    for requirement in requirements:
+        if evaluate(requirement.surplus, sizes) < 0:
+            reason = requirement.message.format(*concrete(requirement.quoted, sizes))
+            raise InputError(f"the model cannot run at these input shapes: {reason}")
+
+
+def slot_offsets(slots: Sequence[Slot], sizes: Mapping[int, int]) -> tuple[list[int], int]:
+    """Where each slot starts, and where the arena ends."""
+    starts: list[int] = []
+    ends: list[int] = []
+    for slot in slots:
+        starts.append(max([ends[other] for other in slot.beneath], default=0))
+        ends.append(starts[-1] + aligned(max(evaluate(slot.size, sizes), 0)))
+    return starts, max(ends, default=0)
+
+
+@dataclass
+class Frame:
+    """A segment made ready for one set of sizes."""
+
+    schedule: Schedule
+    launches: list[Launch]  # those that are not skipped, as the schedule has them
+    shapes: list[tuple[int, ...]]  # of the outputs
+    memory: Memory
+    extra: Any = None  # the caller's own
+
+
+class LoadedSegment:
+    def __init__(self, segment: Segment, device: Device) -> None:
+        self.segment, self.device = segment, device
+        self.constants = [device.hold(array) for array in segment.constants]
+        self._idle: list[Caller] = []
+
+    def run(self, values: dict[str, Any], sizes: Sizes) -> None:
+        try:
+            caller = self._idle.pop()
+        except IndexError:
+            caller = self.device.caller(self)
+        try:
+            outputs = caller.run([values[port.name] for port in self.segment.inputs], sizes)
+        finally:
+            self._idle.append(caller)
+        for port, output in zip(self.segment.outputs, outputs, strict=True):
+            values[port.name] = output
+
+    def arena_size(self, sizes: Sizes) -> int:
+        check(self.segment.requirements, sizes)
+        return slot_offsets(self.segment.slots, sizes)[1]
+
+    def frame(self, sizes: Sizes, ports: Sequence[int], arena: Memory, beside: Schedule | None = None) -> Frame:
+        """`ports` has the addresses of the inputs, then of the outputs."""
+        segment, sizes = self.segment, dict(sizes)
+        regions = [*ports, *(constant.address for constant in self.constants)]
+        regions += [arena.address + offset for offset in slot_offsets(segment.slots, sizes)[0]]
+        calls: list[Call] = []
+        launches: list[Launch] = []
+        stands_for: list[set[int]] = []  # a skipped launch hands its own waits on
+        for launch in segment.launches:
+            after = set().union(*(stands_for[earlier] for earlier in launch.after))
+            if evaluate(launch.elements, sizes) > 0:
+                pointers = [regions[region] + evaluate(offset, sizes) for region, offset in launch.arguments]
+                workspace = 0 if launch.workspace is None else regions[launch.workspace]
+                calls.append(Call(launch.name, launch.kernel, pointers, sizes, workspace, evaluate(launch.work, sizes), sorted(after)))
+                launches.append(launch)
+                after = {len(calls) - 1}
+            stands_for.append(after)
+        return Frame(self.device.schedule(calls, beside), launches, [concrete(port.shape, sizes) for port in segment.outputs], arena)
+
+
+class Caller(ABC):
+    """The memory of one call in progress. Its frames all share one arena, which only grows."""
+
+    def __init__(self, loaded: LoadedSegment) -> None:
+        self.segment, self.device = loaded.segment, loaded.device
+        self._loaded = weakref.proxy(loaded)  # which owns us
+        self._arena = self.device.allocate(0)
+        self._frames: OrderedDict[tuple[Any, ...], Frame] = OrderedDict()
+
+    def run(self, inputs: Sequence[Any], sizes: Sizes) -> list[Any]:
+        key = tuple(sizes.items())
+        if key not in self._frames:
+            self._frames[key] = self.prepare(sizes)
+            if len(self._frames) > REMEMBERED_SHAPES:
+                self._frames.popitem(last=False)
+        self._frames.move_to_end(key)
+        return self.execute(self._frames[key], inputs)
+
+    def latest_schedule(self) -> Schedule | None:
+        return next(reversed(self._frames.values())).schedule if self._frames else None
+
+    def reserve(self, size: int) -> Memory:
+        if size > self._arena.size:
+            self._frames.clear()
+            self._arena = self.device.allocate(0)  # frees the old one first
+            self._arena = self.device.allocate(size)
+        return self._arena
+
+    @abstractmethod
+    def prepare(self, sizes: Sizes) -> Frame: ...
+
+    @abstractmethod
+    def execute(self, frame: Frame, inputs: Sequence[Any]) -> list[Any]:
+        """Returns new NumPy arrays."""

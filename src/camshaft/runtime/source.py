@@ -1,0 +1,10 @@
+"""The model that an engine was built from, kept so that it can be built again elsewhere."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass
+class ModelSource:
+    name: str
+    onnx: memoryview
+    external: dict[str, memoryview] = field(default_factory=dict)  # weights files, by their name in the model
