@@ -86,8 +86,7 @@ def name_of(placed: PlacedLayer) -> str:
     return placed.origins[0] if placed.origins else "copy"
 
 
-def describe(placed: PlacedLayer, choice: Choice, usual: Mapping[int, int], weight_bytes: int) -> LayerReport:
-    """`weight_bytes` is the size of an element of the weights."""
+def describe(placed: PlacedLayer, choice: Choice, usual: Mapping[int, int]) -> LayerReport:
     layer, op = placed.layer, placed.layer.op
     kind = type(op).__name__
     if isinstance(op, Conv):
@@ -95,7 +94,7 @@ def describe(placed: PlacedLayer, choice: Choice, usual: Mapping[int, int], weig
         kind += " " + "x".join(map(str, op.weights.shape[2:]))
     traffic = sum(
         evaluate(product(e for e, stride in zip(x.shape, x.strides, strict=True) if stride != 0), usual)
-        * (weight_bytes if x is layer.weights else x.dtype.itemsize)
+        * x.dtype.itemsize
         for x in layer.operands
     )
     shape, operations = concrete(layer.result.shape, usual), evaluate(layer.operations, usual)

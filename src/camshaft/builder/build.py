@@ -71,12 +71,12 @@ def _compile(model: Model, device: Device, options: Options, real: Mapping[str, 
 
     for buffer in {place.buffer for place in layout.places.values()}:
         device.check_fits(evaluate(buffer.size, usual), buffer.dtype.itemsize)
-    tuner = Tuner(backend, device, Machine(device.target, device.units, precision, usual), options.effort, progress)
+    tuner = Tuner(backend, device, Machine(device.target, device.units, precision, usual, device.shared_bytes), options.effort, progress)
     choices = tuner.choose(layers)
     progress.begin("Packing weights")
     segment = assemble(graph, layout, layers, choices, device.target, usual, backend.overlaps_layers)
     program = Program(segment.inputs, segment.outputs, (segment,), tuple(inputs.labels), tuple(usual[n] for n in sorted(usual)))
-    described = [describe(placed, choice, usual, 2 if precision == "fp16" else 4) for placed, choice in zip(layers, choices, strict=True)]
+    described = [describe(placed, choice, usual) for placed, choice in zip(layers, choices, strict=True)]
     notes += sorted({f"dropped {t.tactic} for {layer.name}: {t.problem}" for layer in described for t in layer.trials if t.problem})
     report = Report(
         model=model.source.name,

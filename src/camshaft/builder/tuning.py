@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from camshaft.builder.cache import Entry, cache_folder, code_version
 from camshaft.builder.compiling import WORKERS
 from camshaft.builder.progress import Progress
@@ -58,9 +56,9 @@ class Tuner:
         untimed = [choice for choice in choices.values() if not choice.trials]
         self._compile([(c, t) for c in choices.values() for t in ([c.winner] if c.trials else [*c.tactics, c.plain])])
         if untimed:
-            weights = sum(x.nbytes for placed in layers for x in placed.arguments if isinstance(x, np.ndarray))
-            scale = 2 if self.machine.precision == "fp16" else 1
-            bench = Bench(self.device, self.machine.usual, weights // scale, TOLERANCE[self.machine.precision])
+            constants = [operand for placed in layers for operand in placed.layer.operands if operand.is_constant]
+            weights = sum(self.machine.usually(operand.span) * operand.dtype.itemsize for operand in constants)
+            bench = Bench(self.device, self.machine.usual, weights, TOLERANCE[self.machine.precision])
             self.progress.begin("Timing tactics", len(untimed))
             for choice in untimed:
                 self._time(choice, bench)

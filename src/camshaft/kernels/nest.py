@@ -8,14 +8,24 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from camshaft.graph.extents import Atom, Axis, Extent, Shape, as_atom, evaluate, product, slope, substitute
 from camshaft.graph.indexing import axes, axis, bind, dense_strides, unflatten
 from camshaft.graph.layer import Layer, Operand
-from camshaft.graph.primitives import Contraction, Conv, Map, Normalize, Reduce, Stage
-from camshaft.graph.scalars import INT64, Scalar, every, lift, select, walk
+from camshaft.graph.primitives import Contraction, Conv, Map, Normalize, Reduce, Stage, loads
+from camshaft.graph.scalars import INT64, Scalar, every, lift, select, variables, walk
 from camshaft.kernels.reads import with_reads
+from camshaft.kernels.tactic import Tactic
 
 NESTED = (Map, Reduce, Normalize, Contraction)
+UNROLLED = 49  # points of a window
+
+
+@dataclass(frozen=True)
+class LoopTactic(Tactic):
+    def pack(self, layer: Layer, target: str, weights: np.ndarray) -> np.ndarray:
+        return nested_weights(layer).arranged(weights)
 
 
 @dataclass(frozen=True)
@@ -26,6 +36,7 @@ class Nest:
     body: Scalar
     address: Extent  # in the result
     spreads: bool  # whether there is a result for each inner point too
+    slides: bool  # whether neighbouring results have windows over one input, as in pooling
 
     @functools.cached_property
     def nodes(self) -> list[Scalar]:
@@ -72,7 +83,9 @@ def nest_of(layer: Layer) -> Nest:
     stages = () if isinstance(op, Map) else tuple(Stage(s.combine, with_reads(s.term)) for s in op.stages)
     outer = _atoms([index[d] for d in order if d not in over])
     inner = _atoms(axes(op.window, "r") if isinstance(op, Reduce) else [index[d] for d in order if d in over])
-    return Nest(outer, inner, stages, with_reads(op.body), result.address(index), isinstance(op, Normalize))
+    coordinates = [variables(arg) for load in loads(op) for arg in load.args]
+    slides = any(not used.isdisjoint(outer) and not used.isdisjoint(inner) for used in coordinates)
+    return Nest(outer, inner, stages, with_reads(op.body), result.address(index), isinstance(op, Normalize), slides)
 
 
 def _roughly(stride: Extent) -> int:

@@ -1,15 +1,18 @@
 """What a way of running a layer has to provide."""
 
+import collections
 import dataclasses
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 
 from camshaft.graph.extents import Extent, evaluate
 from camshaft.graph.layer import Layer
+from camshaft.graph.scalars import DType
 from camshaft.runtime.program import Kernel
 
 
@@ -21,6 +24,7 @@ class Machine:
     units: int
     precision: str
     usual: Mapping[int, int]
+    shared_bytes: int = 0
 
     def usually(self, extent: Extent) -> int:
         """Never 0, so that estimates can divide by it."""
@@ -32,6 +36,7 @@ class Code:
     source: str
     kernel: Kernel  # complete but for what compiling adds
     stages: int = 1  # of Triton's software pipeline
+    pointers: tuple[tuple[DType, int], ...] = ()  # each operand's type and alignment, for Triton's signature
 
 
 @dataclass(frozen=True)
@@ -53,3 +58,13 @@ class Tactic(ABC):
 
 # A family offers its tactics for a layer, the most promising first, or none if it does not apply.
 Family: TypeAlias = Callable[[Layer, Machine], Sequence[Tactic]]
+T = TypeVar("T", bound=Tactic)
+
+
+def varied(costs: Mapping[T, float], kind: Callable[[T], Hashable]) -> list[Tactic]:
+    """Cheapest first, but a second of one kind counts as dearer: estimates are rough, and timing is not."""
+    seen, adjusted = collections.Counter[Hashable](), {}
+    for tactic in sorted(costs, key=costs.__getitem__):
+        adjusted[tactic] = costs[tactic] * 1.2 ** seen[kind(tactic)]
+        seen[kind(tactic)] += 1
+    return [tactic for tactic in sorted(adjusted, key=adjusted.__getitem__) if math.isfinite(costs[tactic])]

@@ -50,6 +50,7 @@ class Layout:
     steps: list[Tensor] = field(default_factory=list)  # what kernels compute, in order
     places: dict[Tensor, Place] = field(default_factory=dict)
     writers: dict[Tensor, list[Tensor]] = field(default_factory=dict)  # the steps that fill each tensor
+    weight_types: dict[Tensor, DType] = field(default_factory=dict)  # of the steps whose weights are narrowed
     inputs: dict[str, Buffer] = field(default_factory=dict)
     outputs: dict[str, Buffer] = field(default_factory=dict)
 

@@ -63,6 +63,7 @@ class Device(ABC):
     target: str  # what code is compiled for
     units: int  # threads or multiprocessors
     ordinal: int = 0
+    shared_bytes: int = 0  # the most that a GPU's block can have
 
     def runs(self, target: str) -> bool:
         return target == self.target

@@ -30,6 +30,19 @@ class TensorInfo:
 
 
 @dataclass(frozen=True)
+class TensorMap:
+    """How a GPU's copy engine sees an operand. The last dimension is contiguous."""
+
+    slot: int
+    dtype: DType
+    shape: Shape
+    strides: Shape
+    block: tuple[int, ...]
+    box: tuple[int, ...] = ()  # what one copy moves; this and the swizzle are the compiler's choice
+    swizzle: int = 0
+
+
+@dataclass(frozen=True)
 class Kernel:
     """Compiled code. Its arguments: the operands, the status word, what to write there, its sizes.
 
@@ -44,6 +57,7 @@ class Kernel:
     counters: Extent = 0  # int32 words that the kernel finds and leaves at 0
     warps: int = 0
     shared_bytes: int = 0
+    maps: tuple[TensorMap, ...] = ()  # passed after the sizes
 
 
 @dataclass(frozen=True)

@@ -5,30 +5,21 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
-from camshaft.graph.extents import Atom, Axis, Extent, at_most, ceil_divide, minimum, product, slope, substitute
+from camshaft.graph.extents import Atom, Axis, Extent, at_most, ceil_divide, minimum, product, substitute
 from camshaft.graph.functions import neutral
 from camshaft.graph.indexing import concrete, is_static, unflatten
 from camshaft.graph.layer import Layer
 from camshaft.graph.primitives import Contraction, Stage
-from camshaft.graph.scalars import FLOAT32, Scalar, variables, walk
+from camshaft.graph.scalars import FLOAT32, Scalar, walk
 from camshaft.kernels.cpu import operations
 from camshaft.kernels.cpu.dsl import Value, Variable
 from camshaft.kernels.cpu.memory import active_lanes
 from camshaft.kernels.cpu.writer import Writer
-from camshaft.kernels.nest import NESTED, Nest, count_of, nest_of, nested_weights, spread
+from camshaft.kernels.nest import NESTED, UNROLLED, LoopTactic, Nest, count_of, nest_of, spread
 from camshaft.kernels.tactic import Code, Machine, Tactic
 
 At = dict[Atom, Extent]
-UNROLLED = 49  # points of a window
 TASK_WORK = 16384  # vector terms in one task
-
-
-@dataclass(frozen=True)
-class _Loops(Tactic):
-    def pack(self, layer: Layer, target: str, weights: np.ndarray) -> np.ndarray:
-        return nested_weights(layer).arranged(weights)
 
 
 def _total(code: Writer, stage: Stage) -> Variable:
@@ -36,7 +27,7 @@ def _total(code: Writer, stage: Stage) -> Variable:
 
 
 @dataclass(frozen=True)
-class Across(_Loops):
+class Across(LoopTactic):
     """Lanes are neighbouring results. `strip` results along the next axis share what they read."""
 
     strip: int = 1
@@ -94,7 +85,7 @@ def _window(code: Writer, inner: Sequence[Axis]) -> Iterator[At]:
 
 
 @dataclass(frozen=True)
-class Along(_Loops):
+class Along(LoopTactic):
     """Lanes run along a row that is being reduced, and are combined at its end."""
 
     def generate(self, layer: Layer, target: str) -> Code:
@@ -150,15 +141,9 @@ def offer(layer: Layer, machine: Machine) -> list[Tactic]:
         is_long = machine.usually(count_of(nest.run(nest.inner))) >= min(lanes_across, 8)
         return [Along(), Across()] if is_long else [Across(), Along()]
     rows = nest.outer[: len(nest.outer) - len(run)]
-    if not rows or not at_most(count_of(nest.inner), UNROLLED) or not _slides(nest, rows[-1]):
+    if not rows or not at_most(count_of(nest.inner), UNROLLED) or not nest.slides:
         return [Across()]
     width = machine.usually(rows[-1].extent)
     longest = 12 if isinstance(layer.op, Contraction) else 6
     strips = sorted(range(2, min(width, longest) + 1), key=lambda n: -(-width // n) * (n + 1))
     return [*map(Across, strips[:1] + [n for n in strips[1:] if n <= strips[0] * 2 // 3][:2]), Across()]
-
-
-def _slides(nest: Nest, axis: Axis) -> bool:
-    """Whether neighbours along the axis are windows over one input, as in pooling."""
-    read = nest.main_read
-    return read is not None and slope(read.args[0].value, axis) not in (None, 0) and not variables(read).isdisjoint(nest.inner)

@@ -1,0 +1,54 @@
+"""Triton source to a cubin, ahead of time. It needs no GPU."""
+
+import dataclasses
+import importlib.metadata
+import linecache
+import os
+import tempfile
+from typing import Any
+
+import xxhash
+
+from camshaft.kernels.cuda.operations import pointer_type
+from camshaft.kernels.tactic import Code
+from camshaft.runtime.program import Kernel
+
+
+def version() -> str:
+    return f"triton {importlib.metadata.version('triton')}"
+
+
+def define(source: str, **replaced: Any) -> Any:
+    """The generated function. Triton reads its source back, so that is registered under a file name."""
+    import triton.language as tl
+    from triton.language.extra import cuda, libdevice
+
+    names = {"__name__": "generated", "tl": tl, "libdevice": libdevice}
+    names |= {"gdc_wait": cuda.gdc_wait, "gdc_launch_dependents": cuda.gdc_launch_dependents} | replaced
+    file = f"<kernel {xxhash.xxh3_64_hexdigest(source.encode())}>"
+    linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
+    exec(compile(source, file, "exec"), names)
+    return names["kernel"]
+
+
+def compile_kernel(code: Code, target: str) -> Kernel:
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    kernel, function = code.kernel, triton.JITFunction(define(code.source))
+    types = [f"*{pointer_type(dtype)}" for dtype, _ in code.pointers] + ["*fp32", "*i32", "*i32", "i32"]
+    types += ["i32"] * len(kernel.sizes) + [f"tensordesc<{pointer_type(m.dtype)}{list(m.block)}>" for m in kernel.maps]
+    alignments = [alignment for _, alignment in code.pointers] + [16]
+    hints = {(slot,): [["tt.divisibility", alignment]] for slot, alignment in enumerate(alignments)}
+    source = triton.compiler.ASTSource(function, dict(zip(function.arg_names, types, strict=True)), {}, hints)
+    with tempfile.TemporaryDirectory() as folder:  # we keep a cache of our own
+        os.environ.update(TRITON_CACHE_DIR=folder, TRITON_DISABLE_LINE_INFO="1", TRITON_STORE_BINARY_ONLY="1")
+        gpu = GPUTarget("cuda", int(target.removeprefix("sm_")), 32)
+        compiled = triton.compile(source, gpu, {"num_warps": kernel.warps, "num_stages": code.stages})
+    facts = compiled.metadata
+    assert not facts.global_scratch_size, "the runtime passes no scratch memory to Triton"
+    maps = tuple(
+        dataclasses.replace(each, swizzle=chosen["swizzle"], box=tuple(chosen["block_size"]))
+        for each, chosen in zip(kernel.maps, facts.tensordesc_meta or [], strict=True)
+    )
+    return dataclasses.replace(kernel, binary=compiled.asm["cubin"], shared_bytes=facts.shared, warps=facts.num_warps, maps=maps)

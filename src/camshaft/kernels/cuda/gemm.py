@@ -1,0 +1,196 @@
+"""Matrix products and convolutions on tensor cores, with operands gathered by pointers."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from camshaft.graph.extents import Extent, ceil_divide
+from camshaft.graph.indexing import concrete, unflatten
+from camshaft.graph.layer import Layer
+from camshaft.kernels.cuda.writer import Writer, dot, math_for, power_of_two
+from camshaft.kernels.product import MatrixProduct, Product, padded_to, product_of
+from camshaft.kernels.tactic import Code, Machine, Tactic, varied
+
+LINE = 128  # bytes
+PREFETCHED_LINES = 2048
+
+
+@dataclass(frozen=True)
+class Gemm(Tactic):
+    """A block's tile is `rows` by `columns`, in steps of `depth`. `splits` blocks share a deep sum."""
+
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+    math: str = "fp16"
+    splits: int = 1
+    prefetch: bool = False  # the block's weights, while the kernel before still runs
+
+    def generate(self, layer: Layer, target: str) -> Code:
+        code, product = Writer(layer, target), product_of(layer)
+        assert product is not None
+        order = (product.sections, ceil_divide(product.rows, self.rows), ceil_divide(product.width, self.columns), self.splits)
+        tiles = order[0] * order[1] * order[2]
+        task = code.position("tl.program_id(0)", tiles * self.splits)
+        if product.taps > 1:  # the phases of a transposed convolution read the same input: keep them together
+            down, section, across, split = map(code.hidden, unflatten(task, (order[1], order[0], *order[2:])), (order[1], order[0], *order[2:]))
+        else:
+            section, down, across, split = map(code.hidden, unflatten(task, order), order)
+        row = code.span(down * self.rows, self.rows, product.rows, "[:, None]")
+        column = code.span(across * self.columns, self.columns, product.width, "[None, :]")
+        steps = ceil_divide(_steps(product, self.depth), self.splits)
+        pitch = steps * self.splits * self.depth
+        panel = (section * order[2] + across) * self.columns * pitch + split * steps * self.depth
+        if self.prefetch:
+            self._prefetch(code, product, panel, *concrete([pitch, steps]))
+        code.await_inputs()
+        code.write(f"total = tl.zeros([{self.rows}, {self.columns}], tl.float32)")
+        with code.loop(steps) as step:
+            left = self._left(code, product, row, section, split * steps + step)
+            if layer.weights is not None:
+                lanes = f"tl.arange(0, {self.depth})[:, None] + tl.arange(0, {self.columns})[None, :] * {pitch}"
+                right = code.let(f"tl.load(p{layer.weights.slot} + {code.index(panel + step * self.depth)} + ({lanes}))")
+            else:
+                assert isinstance(product, MatrixProduct)
+                k = code.span((split * steps + step) * self.depth, self.depth, product.depth, "[:, None]", pitch != product.depth)
+                right = code.tile(product.weights, product.weight(section, k, column), [k, column], (self.depth, self.columns))
+            code.write(f"total = {dot(left, right, 'total', self.math)}")
+        code.release_next()
+        if self.splits == 1:
+            finish_tile(code, product, row, section, column, (self.rows, self.columns))
+            return code.finish(tiles, self.warps, self.stages)
+        with self._last_to_arrive(code, task // self.splits, split):
+            finish_tile(code, product, row, section, column, (self.rows, self.columns))
+        return code.finish(tiles * self.splits, self.warps, self.stages, 4 * tiles * self.splits * self.rows * self.columns, tiles)
+
+    def _left(self, code: Writer, product: Product, row: Extent, section: Extent, step: Extent) -> str:
+        steps = _steps(product, self.depth)
+        has_spare_steps = steps % self.splits != 0
+        if _is_flat(product, self.depth):
+            k = code.span(step * self.depth, self.depth, product.taps * product.depth, "[None, :]", has_spare_steps or None)
+            if product.depth_stride == 1:
+                *tap, channel = unflatten(k, (*product.kernel, product.depth))
+            else:
+                channel, *tap = unflatten(k, (product.depth, *product.kernel))
+        else:
+            assert not has_spare_steps
+            *tap, piece = unflatten(step, (*product.kernel, ceil_divide(product.depth, self.depth)))
+            k = channel = code.span(piece * self.depth, self.depth, product.depth, "[None, :]")
+        address, guard = product.source(row, section, tuple(tap))
+        return code.tile(product.x, address + channel * product.depth_stride, [row, k], (self.rows, self.depth), guard)
+
+    def _prefetch(self, code: Writer, product: Product, panel: Extent, pitch: int, steps: int) -> None:
+        line = LINE // product.weights.dtype.itemsize
+        lines = min(-(-steps * self.depth // line), PREFETCHED_LINES // self.columns)
+        code.write(f"""
+            line = tl.minimum(tl.arange(0, {power_of_two(lines * self.columns)}), {lines * self.columns - 1})
+            ahead = p{product.weights.slot} + {code.index(panel)} + (line % {self.columns} * {pitch} + line // {self.columns} * {line})
+            tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [ahead], tl.int32, False, 1)
+        """)
+
+    @contextlib.contextmanager
+    def _last_to_arrive(self, code: Writer, tile: Extent, split: Extent) -> Iterator[None]:
+        """Every block leaves its share; the last adds them up, always in the same order."""
+        size, number = self.rows * self.columns, code.index(tile)
+        code.write(f"""
+            cell = tl.arange(0, {self.rows})[:, None] * {self.columns} + tl.arange(0, {self.columns})[None, :]
+            shares = workspace + {number} * {self.splits * size} + cell
+            tl.store(shares + {code.index(split)} * {size}, total, cache_modifier=".cg")
+            tl.debug_barrier()
+        """)
+        with code.block(f"if tl.atomic_add(counters + {number}, 1) == {self.splits - 1}"):
+            code.write(f"tl.store(counters + {number}, 0)")
+            code.write("total = " + " + ".join(f'tl.load(shares + {n * size}, cache_modifier=".cg")' for n in range(self.splits)))
+            yield
+
+    def pack(self, layer: Layer, target: str, weights: np.ndarray) -> np.ndarray:
+        product = product_of(layer)
+        assert product is not None
+        return pack_by_column(product, weights, self.columns, self.depth, self.splits, _is_flat(product, self.depth))
+
+
+def pack_by_column(product: Product, weights: np.ndarray, columns: int, depth: int, splits: int, is_flat: bool) -> np.ndarray:
+    """[section, column, step of the sum], padded with zeros so that no load needs a mask."""
+    matrices = product.matrices(weights.astype(product.weights.dtype)).transpose(0, 3, 1, 2)
+    sections, width, taps, channels = matrices.shape
+    if not is_flat:
+        matrices = padded_to(matrices, (sections, width, taps, -(-channels // depth) * depth))
+    elif product.depth_stride != 1:
+        matrices = matrices.transpose(0, 1, 3, 2)
+    flat = matrices.reshape(sections, width, -1)
+    return np.ascontiguousarray(padded_to(flat, (sections, -(-width // columns) * columns, -(-flat.shape[2] // (depth * splits)) * depth * splits)))
+
+
+def finish_tile(code: Writer, product: Product, row: Extent, section: Extent, column: Extent, shape: tuple[int, int]) -> None:
+    index = unflatten(row, product.row_shape)
+    at, address = product.target(index, section, column)
+    guard = product.lands(index, section)
+    with code.only_where(guard):
+        value = code.value(product.body, at, [code.snapshot("total")])
+    code.put(address, value, [row, column], shape, guard)
+
+
+def _is_flat(product: Product, depth: int) -> bool:
+    """Whether steps run on from one tap into the next, because padding each tap would waste too much."""
+    if product.taps == 1:
+        return True
+    (channels,) = concrete([product.depth])
+    return -(-channels // depth) * depth > 1.15 * channels
+
+
+def _steps(product: Product, depth: int) -> Extent:
+    return ceil_divide(product.taps * product.depth, depth) if _is_flat(product, depth) else product.taps * ceil_divide(product.depth, depth)
+
+
+# rows, columns, depth, warps, stages
+TILES = [
+    (16, 16, 256, 2, 4), (16, 32, 128, 4, 4), (16, 64, 128, 4, 4), (32, 32, 128, 4, 4), (32, 64, 64, 4, 4),
+    (64, 16, 128, 4, 5), (64, 32, 128, 4, 5), (64, 32, 64, 4, 6), (64, 64, 128, 4, 4), (64, 64, 64, 4, 5),
+    (64, 128, 64, 4, 4), (128, 16, 64, 4, 3), (128, 32, 64, 4, 3), (128, 64, 64, 4, 3), (128, 64, 32, 4, 4),
+    (128, 128, 64, 8, 3), (128, 128, 32, 4, 4), (256, 64, 64, 8, 3), (128, 256, 64, 8, 3),
+]  # fmt: skip
+
+
+def offer(layer: Layer, machine: Machine) -> list[Tactic]:
+    product = product_of(layer)
+    if product is None:
+        return []
+    kind = math_for(product.weights.dtype, machine.precision)
+    length = product.taps * machine.usually(product.depth)
+    rated: dict[Gemm, float] = {}
+    for rows, columns, depth, warps, stages in TILES:
+        depth = depth if kind == "fp16" else depth // 2
+        depth = min(depth, 32) if product.depth_stride != 1 else depth
+        depth = max(min(depth, power_of_two(length) if isinstance(product.depth, int) else depth), 16)
+        steps = machine.usually(_steps(product, depth))
+        for splits in (1, 2, 3, 4, 6, 8) if isinstance(product.rows * product.depth, int) else (1,):
+            if splits == 1 or (steps >= 3 * splits and rows * columns * splits <= 16384 and (steps % splits == 0 or _is_flat(product, depth))):
+                prefetch = layer.weights is not None and machine.usually(product.rows) <= 8 * rows and length >= 256
+                tactic = Gemm(rows, columns, depth, warps, min(stages, -(-steps // splits) + 1), kind, splits, prefetch)
+                rated[tactic] = _cycles(tactic, product, steps, machine)
+    return varied(rated, lambda tactic: (tactic.rows, tactic.columns))
+
+
+def _cycles(tactic: Gemm, product: Product, steps: int, machine: Machine) -> float:
+    """A rough model of a Hopper or Ampere multiprocessor. It only has to get the winner into the first few."""
+    rows, columns, sections = (machine.usually(extent) for extent in (product.rows, product.width, product.sections))
+    blocks = sections * -(-rows // tactic.rows) * -(-columns // tactic.columns) * tactic.splits
+    size, area = 2 if tactic.math == "fp16" else 4, tactic.rows * tactic.columns
+    loaded = (tactic.rows + tactic.columns) * tactic.depth * size
+    if loaded * tactic.stages > machine.shared_bytes * (0.5 if tactic.math == "tf32x3" else 1):
+        return math.inf
+    registers = (area // (32 * tactic.warps) + 56) * 32 * tactic.warps
+    together = max(min(machine.shared_bytes // (loaded * tactic.stages), 65536 // registers, -(-blocks // machine.units)), 1)
+    rate = (3600 if tactic.rows >= 64 else 2000) / {"fp16": 1, "tf32": 2, "tf32x3": 6}[tactic.math]
+    gathering = tactic.rows * tactic.depth / 10 if product.depth_stride != 1 else 0
+    busy = max(2 * area * tactic.depth / rate, loaded / 40) + gathering + 20
+    turns = -(-steps // tactic.splits)
+    work = turns * busy + area / 12
+    alone = turns * max(busy, 700 / max(tactic.stages - 1, 1)) + area / 6 + 1500 + (2200 + area * tactic.splits / 10) * (tactic.splits > 1)
+    each = -(-blocks // machine.units)
+    return max(each * work + 1500, -(-each // together) * alone) + 0.1 * each * work

@@ -1,0 +1,64 @@
+"""Each scalar function as Triton source."""
+
+import math
+from typing import Any
+
+from camshaft.graph.scalars import BOOL, FLOAT32, DType
+
+_OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "lt": "<", "le": "<=", "eq": "==", "and": "&", "or": "|", "xor": "^"}
+_ANY_TYPE = {op: f"{{0}} {sign} {{1}}" for op, sign in _OPERATORS.items()} | {
+    "select": "tl.where({0}, {1}, {2})",
+    "neg": "-{0}",
+    "not": "~{0}",
+    "abs": "tl.abs({0})",
+    "max": "tl.maximum({0}, {1})",
+    "min": "tl.minimum({0}, {1})",
+}
+_INTEGERS = {
+    "div": "tl.where({1} == 0, 0, {0} // tl.where({1} == 0, 1, {1})).to({type})",
+    "rem": "({0} % tl.where({1} == 0, 1, {1})).to({type})",
+    "shl": "tl.where({1}.to(tl.uint64) < {bits}, {0} << {1}, 0).to({type})",
+    "shr": "tl.where({1}.to(tl.uint64) < {bits}, {0} >> {1}, {0} >> {bits} - 1 >> 1).to({type})",
+}
+_FLOATS = {
+    "neg": "{0} * -1",  # Triton subtracts from 0, which loses the sign of a zero
+    "max": "tl.maximum({0}, {1}, propagate_nan=tl.PropagateNan.ALL)",
+    "min": "tl.minimum({0}, {1}, propagate_nan=tl.PropagateNan.ALL)",
+    "rem": "libdevice.fmod({0}, {1})",
+    "round_to_half": "{0}.to(tl.float16).to(tl.float32)",
+    "floor": "tl.floor({0})",
+    "ceil": "tl.ceil({0})",
+    "erf": "tl.erf({0})",
+}
+_FLOAT32 = {"exp": "tl.exp({0})", "sqrt": "tl.sqrt_rn({0})", "div": "tl.div_rn({0}, {1})"}
+
+
+def type_name(dtype: DType) -> str:
+    return "tl.int1" if dtype == BOOL else f"tl.{dtype.name}"
+
+
+def pointer_type(dtype: DType) -> str:
+    """As Triton's signatures spell it. Booleans are bytes in memory."""
+    return {"f": "fp", "i": "i"}.get(dtype.kind, "u") + str(8 * dtype.itemsize)
+
+
+def number(value: Any, dtype: DType) -> str:
+    text = f'float("{value}")' if dtype.kind == "f" and not math.isfinite(value) else repr(value + 0 if dtype == BOOL else value)
+    return f"tl.full([], {text}, {type_name(dtype)})"
+
+
+def apply(op: str, dtype: DType, *args: str, is_reciprocal: bool = False) -> str:
+    """`dtype` is that of the arguments. A reciprocal is never rounded to an integer, so it may be 2 ulps off."""
+    special = _INTEGERS if dtype.kind != "f" else _FLOATS | (_FLOAT32 if dtype == FLOAT32 and not is_reciprocal else {})
+    template = special.get(op) or _ANY_TYPE.get(op) or f"libdevice.{op}({', '.join(args)})"
+    text = template.format(*args, type=type_name(dtype), bits=8 * dtype.itemsize)
+    return f"{text}.to(tl.int1)" if dtype == BOOL and op in ("max", "min") else text
+
+
+def cast(value: str, old: DType, new: DType) -> str:
+    if old == new:
+        return value
+    if new == BOOL:
+        return f"({value} != 0)"
+    wraps = old.kind == "f" and new.kind != "f" and new.itemsize < 4
+    return f"{value}{'.to(tl.int32)' * wraps}.to({type_name(new)})"

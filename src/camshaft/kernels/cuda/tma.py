@@ -1,0 +1,189 @@
+"""Large products and stride-1 convolutions on Hopper, fed by its copy engine.
+
+A tile of rows is a box of samples and pixels. The engine fills what lies outside the image with
+zeros, so the padding costs nothing and the main loop does no address arithmetic.
+"""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from camshaft.graph.extents import Extent, Shape, as_atom, at_most, ceil_divide, divisor, minimum, slope
+from camshaft.graph.extents import product as volume
+from camshaft.graph.indexing import axis, unflatten
+from camshaft.graph.layer import Layer, Operand
+from camshaft.graph.scalars import FLOAT16, TRUE
+from camshaft.kernels.cuda.gemm import pack_by_column
+from camshaft.kernels.cuda.operations import type_name
+from camshaft.kernels.cuda.writer import Writer
+from camshaft.kernels.product import Convolution, Phases, Product, product_of
+from camshaft.kernels.tactic import Code, Machine, Tactic, varied
+from camshaft.runtime.program import TensorMap
+
+FEWEST_RESULTS = 2048  # for each multiprocessor; smaller layers are bound by latency, where pointers do better
+
+
+@dataclass(frozen=True)
+class Tma(Tactic):
+    """With `swapped`, pixels are the tensor cores' wide side. `resident` blocks stay and take tile after tile."""
+
+    box: tuple[int, ...]
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+    swapped: bool = False
+    resident: int = 0
+
+    def generate(self, layer: Layer, target: str) -> Code:
+        code, product = Writer(layer, target), _product(layer)
+        grid, source = _grid(product), _source_map(product)
+        assert source is not None
+        rows, pieces, panels = math.prod(self.box), ceil_divide(product.depth, self.depth), ceil_divide(product.width, self.columns)
+        pitch = product.taps * pieces * self.depth
+        x = code.tensor_map(TensorMap(product.x.slot, FLOAT16, *source, (*self.box, self.depth)))
+        w = code.tensor_map(TensorMap(product.weights.slot, FLOAT16, (product.sections * panels * self.columns, pitch), (pitch, 1), (self.columns, self.depth)))
+        order = (*(ceil_divide(extent, side) for extent, side in zip(grid, self.box, strict=True)), product.sections, panels)
+        tiles = volume(order)
+        code.await_inputs()
+        with self._tiles(code, tiles) as tile:
+            *boxes, section, panel = map(code.hidden, unflatten(tile, order), order)
+            corner = tuple(number * side for number, side in zip(boxes, self.box, strict=True))
+            code.write(f"total = tl.zeros({[self.columns, rows] if self.swapped else [rows, self.columns]}, tl.float32)")
+            with code.loop(product.taps * pieces) as step:
+                *tap, piece = unflatten(step, (*product.kernel, pieces))
+                start = corner if len(grid) == 1 else _pixel(product.source_index(corner, section, tuple(tap)))
+                code.write(f"""
+                    left = {x}.load({_listed(code, *start, piece * self.depth)}).reshape({rows}, {self.depth})
+                    right = {w}.load({_listed(code, (section * panels + panel) * self.columns, step * self.depth)})
+                    total = tl.dot({"right, left.T" if self.swapped else "left, right.T"}, total)
+                """)
+            if not self.resident:
+                code.release_next()
+            self._finish(code, product, corner, section, panel * self.columns)
+        return code.finish(minimum(tiles, self.resident) if self.resident else tiles, self.warps, self.stages)
+
+    @contextlib.contextmanager
+    def _tiles(self, code: Writer, tiles: Extent) -> Iterator[Extent]:
+        if self.resident:
+            with code.loop(tiles, "tl.program_id(0)", f", {self.resident}, flatten=True") as tile:
+                yield tile
+        else:
+            yield code.position("tl.program_id(0)", tiles)
+
+    def _finish(self, code: Writer, product: Product, corner: Shape, section: Extent, first: Extent) -> None:
+        grid, rows, result = _grid(product), math.prod(self.box), product.result
+        column = code.span(first, self.columns, product.width, "[None, :]")
+        inside = code.span(0, rows, rows, "[:, None]")
+        spans = [
+            code.masked(start + offset, extent, extent % side != 0)
+            for start, offset, extent, side in zip(corner, unflatten(inside, self.box), grid, self.box, strict=True)
+        ]
+        index = tuple(spans) if len(grid) > 1 else unflatten(spans[0], product.row_shape)
+        (at, address), guard = product.target(index, section, column), product.lands(index, section)
+        with code.only_where(guard):
+            value = code.value(product.body, at, [code.snapshot("total.T" if self.swapped else "total")])
+        target = _result_map(product)
+        if target is None:
+            return code.put(address, value, [*spans, column], (rows, self.columns), guard)
+        block = (*self.box, self.columns)
+        out = code.tensor_map(TensorMap(0, result.dtype, *target, block))
+        code.write(f"{out}.store({_listed(code, *corner, first)}, {value}.to({type_name(result.dtype)}).reshape{block})")
+
+    def pack(self, layer: Layer, target: str, weights: np.ndarray) -> np.ndarray:
+        return pack_by_column(_product(layer), weights, self.columns, self.depth, 1, is_flat=False)
+
+
+def _product(layer: Layer) -> Product:
+    product = product_of(layer)
+    assert product is not None
+    return product
+
+
+def _listed(code: Writer, *positions: Extent) -> str:
+    return f"[{', '.join(map(code.index, positions))}]"
+
+
+def _pixel(index: Shape) -> Shape:
+    return (index[0], *index[2:])
+
+
+def _row_strides(product: Product) -> tuple[Extent | None, Extent | None]:
+    """The distance between rows in the input and in the result, where all rows lie evenly."""
+    row = axis("row", product.rows)
+    atom, (address, guard) = as_atom(row), product.source(row, 0, (0,) * len(product.kernel))
+    if atom is None or product.taps > 1 or guard is not TRUE or product.sections != 1:
+        return None, None
+    return slope(address, atom), slope(product.target(unflatten(row, product.row_shape), 0, 0)[1], atom)
+
+
+def _grid(product: Product) -> Shape:
+    """Rows as the copy engine counts them: all in one line if they lie evenly, otherwise as pixels."""
+    return product.row_shape if _row_strides(product)[0] is None else (product.rows,)
+
+
+def _mappable(operand: Operand, shape: Shape, strides: Shape) -> tuple[Shape, Shape] | None:
+    strides = tuple(16 if extent == 1 else stride for extent, stride in zip(shape[:-1], strides, strict=False)) + strides[-1:]
+    is_aligned = operand.alignment == 16 and all(divisor(s) * operand.dtype.itemsize % 16 == 0 and at_most(0, s) and s != 0 for s in strides[:-1])
+    return (shape, strides) if is_aligned and strides[-1] == 1 and len(shape) <= 5 else None
+
+
+def _channels_last(operand: Operand) -> tuple[Shape, Shape] | None:
+    return _mappable(operand, (*_pixel(operand.shape), operand.shape[1]), (*_pixel(operand.strides), operand.strides[1]))
+
+
+def _source_map(product: Product) -> tuple[Shape, Shape] | None:
+    if (stride := _row_strides(product)[0]) is not None:
+        return _mappable(product.x, (product.rows, product.depth), (stride, product.depth_stride))
+    is_plain = isinstance(product, Convolution) and product.groups == 1 and set(product.strides) == {1}
+    return _channels_last(product.x) if is_plain else None
+
+
+def _result_map(product: Product) -> tuple[Shape, Shape] | None:
+    if product.result.dtype != FLOAT16 or product.sections != 1 or isinstance(product, Phases):
+        return None
+    if len(_grid(product)) > 1:
+        return _channels_last(product.result)
+    stride, across = _row_strides(product)[1], product.result.strides[1 if isinstance(product, Convolution) else -1]
+    return None if stride is None else _mappable(product.result, (product.rows, product.width), (stride, across))
+
+
+# rows, columns, warps, stages, swapped, blocks that stay on each multiprocessor, relative speed
+TILES = [
+    (128, 256, 8, 3, False, 1, 1.0), (128, 128, 4, 3, False, 0, 0.92), (256, 128, 8, 3, True, 1, 0.97),
+    (64, 256, 4, 2, False, 0, 0.8), (256, 64, 4, 2, True, 0, 0.85), (128, 128, 4, 4, False, 1, 0.85),
+    (128, 64, 4, 3, True, 2, 0.75), (128, 64, 4, 3, False, 0, 0.7), (64, 128, 4, 4, False, 0, 0.7),
+    (64, 64, 4, 5, False, 0, 0.5), (128, 32, 4, 3, False, 0, 0.42), (256, 32, 4, 2, False, 0, 0.44),
+]  # fmt: skip
+
+
+def offer(layer: Layer, machine: Machine) -> list[Tactic]:
+    product = product_of(layer)
+    if product is None or machine.target != "sm_90" or layer.weights is None or {product.x.dtype, product.weights.dtype} != {FLOAT16}:
+        return []
+    grid, (channels, width, sections) = list(map(machine.usually, _grid(product))), map(machine.usually, (product.depth, product.width, product.sections))
+    if _source_map(product) is None or math.prod(grid) * width * sections < FEWEST_RESULTS * machine.units:
+        return []
+    depth = min((64, 32), key=lambda step: -(-channels // step) * (step + 12))
+    rated = {}
+    for rows, columns, warps, stages, swapped, resident, speed in TILES:
+        box, boxes = _best_box(grid, rows)
+        tiles, length = boxes * sections * -(-width // columns), product.taps * -(-channels // depth) * depth
+        stages = min(stages + (depth == 32), length // depth + 1 + 2 * bool(resident))
+        if not resident or tiles > 2 * resident * machine.units:
+            tactic = Tma(box, columns, depth, warps, stages, swapped, resident * machine.units)
+            rated[tactic] = -(-tiles // machine.units) * rows * columns * (length / speed + 250)
+    return varied(rated, lambda tactic: (tactic.box, tactic.columns))[:4]
+
+
+def _best_box(grid: list[int], rows: int) -> tuple[tuple[int, ...], int]:
+    """The box that wastes least at the edges, and of those the most compact, with how many it takes."""
+    sides = [1 << n for n in range(rows.bit_length())]
+    boxes = [box for box in itertools.product(sides, repeat=len(grid)) if math.prod(box) == rows]
+    counts = {box: math.prod(-(-extent // side) for extent, side in zip(grid, box, strict=True)) for box in boxes}
+    best = min(boxes, key=lambda box: (counts[box], box[0], sum(box), -box[-1]))
+    return best, counts[best]

@@ -1,0 +1,58 @@
+import importlib.util
+import os
+import tempfile
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from camshaft import DeviceError, api
+from camshaft.builder.compiling import WORKERS
+from camshaft.runtime.device import open_device
+
+_CACHE = tempfile.TemporaryDirectory()
+os.environ["CAMSHAFT_CACHE"] = _CACHE.name
+settings.register_profile("quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("quick")
+
+
+def needs_triton():
+    if not importlib.util.find_spec("triton"):
+        pytest.skip("Triton is not installed")
+
+
+@pytest.fixture
+def gpu():
+    needs_triton()
+    try:
+        open_device("cuda")
+    except DeviceError as reason:
+        pytest.skip(str(reason))
+    return "cuda"
+
+
+@pytest.fixture
+def simulated(monkeypatch):
+    """Makes the device `cuda` mean Triton's interpreter."""
+    needs_triton()
+    import simulated_gpu
+
+    monkeypatch.setattr(api, "open_device", lambda *_: simulated_gpu.SimulatedGpu())
+    monkeypatch.setattr(WORKERS, "compile", simulated_gpu.compile_in_process)
+    return "cuda"
+
+
+@pytest.fixture(params=["cpu", "simulated", "gpu"])
+def device(request):
+    """Every back end that this machine can run."""
+    return "cpu" if request.param == "cpu" else request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=["cpu", "gpu"])
+def hardware(request):
+    return "cpu" if request.param == "cpu" else request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def empty_cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("CAMSHAFT_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"

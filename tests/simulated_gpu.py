@@ -1,0 +1,145 @@
+"""A GPU for machines that have none: kernels run in Triton's interpreter, on host memory."""
+
+import functools
+import os
+import types
+
+os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported; compile workers do not inherit it
+
+import numpy as np
+import triton.language as tl
+from triton.runtime import interpreter
+
+from camshaft.graph.extents import evaluate
+from camshaft.graph.functions import FUNCTIONS
+from camshaft.graph.indexing import concrete
+from camshaft.kernels.cuda import compiler
+from camshaft.kernels.cuda.operations import pointer_type
+from camshaft.runtime.cpu.device import CpuDevice
+from camshaft.runtime.device import Schedule
+from camshaft.runtime.segment import Caller, byte_size
+
+CODES = {}  # by what stands in for their machine code
+
+
+def compile_in_process(jobs, after_each=None):
+    """Replaces the compile workers: a kernel's binary is only a key to its source."""
+    kernels = []
+    for job in jobs:
+        code = job.tactic.generate(job.layer, job.target)
+        CODES[key := repr(code).encode()] = code
+        kernels.append(type(code.kernel)(**vars(code.kernel) | {"binary": key}))
+    return kernels
+
+
+def _library_function(name):
+    function = {"fmod": np.fmod}.get(name) or FUNCTIONS[name]
+
+    def call(*args):
+        args = functools.reduce(tl.broadcast, args) if len(args) > 1 else args
+        data = function(*(arg.handle.data for arg in args))
+        return tl.tensor(interpreter.TensorHandle(data, args[0].dtype), args[0].type)
+
+    return call
+
+
+class _Library:
+    def __getattr__(self, name):
+        return _library_function(name)
+
+
+def _pointer(address, dtype):
+    kind = tl.str_to_ty(f"*{pointer_type(np.dtype(dtype))}", None)
+    return tl.tensor(interpreter.TensorHandle(np.array([address], np.uint64), kind), kind)
+
+
+def _patch_index(tensor, scope, patch=interpreter._patch_lang_tensor):
+    patch(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+
+interpreter._patch_lang_tensor = _patch_index
+
+
+@functools.cache
+def _function(source):
+    source = "\n".join(line for line in source.splitlines() if "inline_asm" not in line) + "\n"
+    nothing = lambda: None  # noqa: E731
+    function = compiler.define(source, libdevice=_Library(), gdc_wait=nothing, gdc_launch_dependents=nothing)
+    return interpreter.InterpretedFunction(function)
+
+
+def _descriptor(tensor_map, call):
+    base = types.SimpleNamespace(dtype=getattr(tl, tensor_map.dtype.name), data_ptr=lambda: call.pointers[tensor_map.slot])
+    shape, strides = (list(concrete(each, call.sizes)) for each in (tensor_map.shape, tensor_map.strides))
+    return interpreter.TensorDescriptor(base, shape, strides, list(tensor_map.block))
+
+
+class SimulatedSchedule(Schedule):
+    def __init__(self, calls):
+        self.calls, self._status = calls, np.zeros(1, np.int32)
+
+    def enqueue(self, stream=0):
+        for number in self._latest_first():
+            call = self.calls[number]
+            kernel, code = call.kernel, CODES[call.kernel.binary]
+            counters = np.zeros(evaluate(kernel.counters, call.sizes), np.int32)
+            assert all(address % alignment == 0 for address, (_, alignment) in zip(call.pointers, code.pointers, strict=True))
+            arguments = [_pointer(address, dtype) for address, (dtype, _) in zip(call.pointers, code.pointers, strict=True)]
+            arguments += [_pointer(call.workspace, "f4"), *(_pointer(x.ctypes.data, "i4") for x in (counters, self._status))]
+            arguments += [number + 1, *(call.sizes[size] for size in kernel.sizes), *(_descriptor(m, call) for m in kernel.maps)]
+            function = _function(code.source)
+            executor = interpreter.GridExecutor(function.rewrite(), function.arg_names, (evaluate(kernel.tasks, call.sizes),))
+            executor._init_args_hst, executor._restore_args_dev = lambda *given: given, lambda *_: None
+            with np.errstate(all="ignore"):
+                executor(*arguments)
+            assert not counters.any()
+
+    def _latest_first(self):
+        """An order that the waits allow but the plan did not have, to expose a wait that is missing."""
+        done = {}
+        while len(done) < len(self.calls):
+            done[max(n for n, call in enumerate(self.calls) if n not in done and all(a in done for a in call.after))] = None
+        return done
+
+    def wait(self, stream=0):
+        pass
+
+    def take_status(self):
+        status, self._status[0] = int(self._status[0]), 0
+        return status
+
+
+class SimulatedCaller(Caller):
+    def prepare(self, sizes):
+        arena = self.device.allocate(self._loaded.arena_size(sizes))
+        ports = [self.device.allocate(byte_size(port, sizes)) for port in self.segment.inputs + self.segment.outputs]
+        frame = self._loaded.frame(sizes, [memory.address for memory in ports], arena)
+        frame.extra = ports
+        return frame
+
+    def execute(self, frame, inputs):
+        for array, memory in zip(map(np.ascontiguousarray, inputs), frame.extra, strict=False):
+            self.device.copy(memory.address, array.ctypes.data, memory.size)
+        frame.schedule.enqueue()
+        frame.schedule.check()
+        results = zip(frame.extra[len(inputs) :], self.segment.outputs, frame.shapes, strict=True)
+        return [self.device.read(m.address, m.size).view(port.dtype).reshape(shape) for m, port, shape in results]
+
+
+class SimulatedGpu(CpuDevice):
+    kind = "cuda"
+
+    def __init__(self, target="sm_90", units=2):
+        self.target, self.units, self.shared_bytes, self.name = target, units, 227 * 1024, f"simulated {target}"
+
+    def allocate(self, size):
+        memory = super().allocate(size)
+        self.fill(memory.address, size, 0xFF)  # NaNs, for whatever reads memory that nothing wrote
+        return memory
+
+    def schedule(self, calls, beside=None):
+        return SimulatedSchedule(calls)
+
+    def caller(self, segment):
+        return SimulatedCaller(segment)
