@@ -1,7 +1,6 @@
 """A layer of every kernel family, at sizes that fill no vector and no tile."""
 
 import numpy as np
-
 from models import model, noise, weights
 
 CASES = {}

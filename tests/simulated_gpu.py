@@ -58,7 +58,15 @@ def _patch_index(tensor, scope, patch=interpreter._patch_lang_tensor):
     scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
 
+def _fast_dot(builder, a, b, total, *_):
+    """NumPy multiplies halves one at a time."""
+    product = np.matmul(a.data.astype("f4"), b.data.astype("f4"))
+    return interpreter.TensorHandle(product + total.data, total.dtype.scalar)
+
+
 interpreter._patch_lang_tensor = _patch_index
+interpreter.InterpreterBuilder.create_dot = _fast_dot
+object.__setattr__(interpreter.interpreter_builder.options, "sanitize_overflow", False)  # thrice the work
 
 
 @functools.cache

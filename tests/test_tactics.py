@@ -4,6 +4,8 @@ import itertools
 import os
 
 import pytest
+from kernel_cases import CASES
+from models import agrees, build
 
 from camshaft.builder import tuning
 from camshaft.builder.cache import cache_folder
@@ -12,8 +14,6 @@ from camshaft.builder.worker import Job
 from camshaft.kernels.cuda import tma
 from camshaft.runtime.cpu.targets import supported_targets
 from camshaft.runtime.report import Trial
-from kernel_cases import CASES
-from models import agrees, build
 
 TRIED = int(os.environ.get("CAMSHAFT_TEST_TACTICS", "3"))  # of each family, from its first to its last
 SAMPLE = ["3x3 odd channels", "depthwise", "transposed", "matmul", "attention", "reductions", "layer norm", "lstm"]

@@ -14,7 +14,7 @@ from camshaft.passes.layers import PlacedLayer
 from camshaft.runtime.device import Call, Device, Memory
 from camshaft.runtime.program import Kernel
 from camshaft.runtime.report import Trial
-from camshaft.runtime.segment import aligned
+from camshaft.runtime.segment import aligned, work_of
 
 NOISE_PERIOD = 250_007  # a prime, so that no two rows of an operand are the same
 COMPARED_PIECES, PIECE_BYTES = 8, 1 << 17
@@ -48,7 +48,7 @@ class Bench:
         workspace = self._block("workspace", max(evaluate(e.kernel.workspace, self.sizes) for e in [*entrants, reference]))
 
         def call(entrant: Entrant) -> Call:
-            return Call("", entrant.kernel, list(pointers), self.sizes, workspace, evaluate(layer.work, self.sizes))
+            return Call("", entrant.kernel, list(pointers), self.sizes, workspace, work_of(layer.operations, layer.traffic, self.sizes))
 
         wanted, _ = self._output(placed, reference, call(reference))
         problems, packed = {}, {}

@@ -83,6 +83,8 @@ class Tuner:
 
     def _compile(self, wanted: Sequence[tuple[Choice, Tactic]]) -> None:
         needed = list({(id(choice), tactic): (choice, tactic) for choice, tactic in wanted if tactic not in choice.kernels}.values())
+        if not needed:
+            return
         self.progress.begin("Compiling kernels", len(needed))
         jobs = [Job(self.device.kind, self.device.target, c.placed.layer, tactic, cache_folder()) for c, tactic in needed]
         for (choice, tactic), kernel in zip(needed, WORKERS.compile(jobs, self.progress.advance), strict=True):

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from camshaft.graph.extents import Extent, Shape, product
+from camshaft.graph.extents import Extent, Shape, product, total
 from camshaft.graph.indexing import concrete, dot
-from camshaft.graph.primitives import Attention, Contraction, Conv, Primitive, Recurrent, Reduce, sources
+from camshaft.graph.primitives import Attention, Contraction, Conv, Primitive, Recurrent, Reduce, loads, sources
 from camshaft.graph.scalars import DType, Source
 
 
@@ -64,9 +64,22 @@ class Layer:
         return repr((self.op, self.operands))
 
     @property
-    def work(self) -> Extent:
-        """Operations, with moving and finishing an element counted as several."""
-        return self.operations + 16 * product(self.result.shape)
+    def kind(self) -> str:
+        op = self.op
+        if not isinstance(op, Conv):
+            return type(op).__name__
+        name = "ConvTranspose" if op.transposed else "Depthwise" if op.x.shape[1] == op.groups != 1 else "Conv"
+        return f"{name} {'x'.join(map(str, op.weights.shape[2:]))}"
+
+    @property
+    def traffic(self) -> Extent:
+        """The fewest bytes that it can move. A gather reads no more of its table than it picks."""
+        visits = product(self.result.shape + (self.op.window if isinstance(self.op, Reduce) else ()))
+        tables = {load.value for load in loads(self.op) if load.position is None}
+        return total(
+            x.dtype.itemsize * (visits if x in tables else product(e for e, step in zip(x.shape, x.strides, strict=True) if step != 0))
+            for x in self.operands
+        )
 
     @property
     def operations(self) -> Extent:

@@ -305,3 +305,11 @@ def substitute(root: Scalar, values: Mapping[Atom, Extent]) -> Scalar:
 
 def variables(*roots: Scalar) -> frozenset[Atom]:
     return frozenset().union(*(extents.variables(n.value) for n in walk(*roots) if n.op == "index"))
+
+
+def rounds(root: Scalar) -> bool:
+    """Whether floats become whole numbers in it, so that the smallest error could change the result by 1."""
+    return any(
+        node.op in ("floor", "ceil", "rint") or (node.op == "cast" and node.dtype.kind in "iu" and node.args[0].dtype.kind == "f")
+        for node in walk(root)
+    )

@@ -45,8 +45,13 @@ class Nest:
     @property
     def main_read(self) -> Scalar | None:
         """The read that most of the traffic goes through."""
-        reads = [node for node in self.nodes if node.op == "read" and not node.value.is_constant]
-        return max(reads, key=lambda read: sum(slope(read.args[0].value, a) != 0 for a in self.outer + self.inner), default=None)
+
+
+        def weight(read: Scalar) -> tuple[int, bool, int]:
+            used = variables(read)
+            return len(used.intersection(self.inner + self.outer)), not read.value.is_constant, len(used.intersection(self.inner))
+
+        return max((node for node in self.nodes if node.op == "read"), key=weight, default=None)
 
     def run(self, candidates: Sequence[Axis]) -> tuple[Axis, ...]:
         """The most trailing axes that every address treats as one."""

@@ -8,7 +8,7 @@ from typing import Any
 import onnx_ir as ir
 
 from camshaft.errors import OptionError, UnsupportedError
-from camshaft.graph.extents import Extent, Size, as_atom
+from camshaft.graph.extents import Extent, Size
 from camshaft.graph.primitives import Input
 from camshaft.graph.tensor import Tensor
 from camshaft.operators.types import dtype_of
@@ -33,11 +33,6 @@ class Inputs:
         if limits:
             self.usual[number] = limits[1]
         return self.sizes[-1].value
-
-    def sizes_in(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[int, int]:
-        """The open sizes as some real inputs have them."""
-        pairs = [pair for name, x in self.tensors.items() for pair in zip(x.shape, shapes.get(name, ()), strict=False)]
-        return {atom.number: size for extent, size in pairs if isinstance(atom := as_atom(extent), Size)}
 
 
 def declare_inputs(values: Sequence[ir.Value], shapes: Mapping[str, Any]) -> Inputs:

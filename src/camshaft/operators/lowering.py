@@ -19,9 +19,8 @@ from camshaft.readers import Model
 
 
 def lower(model: Model, inputs: Inputs) -> Graph:
-    lowering = Lowering(model)
-    lowering.tensors.update({value: inputs.tensors[str(value.name)] for value in model.inputs})
-    outputs = lowering.graph(model.ir.graph, model.ir.opset_imports)
+    lowering = Lowering(model, inputs)
+    outputs = lowering.run()
     if lowering.refused:
         raise UnsupportedError(_refusal(lowering.refused))
     names = [str(value.name) for value in model.ir.graph.outputs]
@@ -37,11 +36,15 @@ def name_of(node: ir.Node) -> str:
 
 
 class Lowering:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, inputs: Inputs) -> None:
         self.model = model
         self.tensors: dict[ir.Value, Tensor | None] = {}  # None after a refused node
+        self.tensors.update({value: inputs.tensors[str(value.name)] for value in model.inputs})
         self.requirements: list[Requirement] = []
         self.refused: list[tuple[ir.Node, str]] = []
+
+    def run(self) -> list[Any]:
+        return self.graph(self.model.ir.graph, self.model.ir.opset_imports)
 
     def graph(self, graph: ir.Graph | ir.Function, opsets: Mapping[str, int], outer: ir.Node | None = None) -> list[Any]:
         """Lowers what the outputs need. `outer` is the node that the graph is the expansion of."""

@@ -38,8 +38,8 @@ class Context:
         self._successors.pop(new, None)
         self._successors[old] = new
         origins = [name for tensor in sorted(gone, key=lambda t: t.depth) for name in tensor.origins]
-        for tensor in born:
-            if tensor.inputs and (not isinstance(tensor.op, View) or len(born) == 1):
+        for tensor in born or [new]:
+            if tensor.inputs and (not isinstance(tensor.op, View) or len(born) <= 1):
                 tensor.origins = tuple(dict.fromkeys([*tensor.origins, *origins]))
 
     def _count(self, root: Tensor, change: int) -> list[Tensor]:

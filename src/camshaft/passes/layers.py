@@ -20,6 +20,10 @@ class PlacedLayer:
     after: list[int]  # the layers whose results it reads
     origins: tuple[str, ...]
 
+    @property
+    def name(self) -> str:
+        return self.origins[0] if self.origins else "copy"
+
 
 def placed_layers(layout: Layout) -> list[PlacedLayer]:
     numbers = {step: number for number, step in enumerate(layout.steps)}

@@ -10,7 +10,7 @@ from camshaft.graph.evaluation import evaluate_scalar
 from camshaft.graph.extents import Axis, at_most, variables
 from camshaft.graph.indexing import axes, concrete, is_static
 from camshaft.graph.primitives import Compute, Concat, Contraction, Conv, Map
-from camshaft.graph.scalars import FLOAT32, Scalar, literal, partial, rewrite, walk, with_args
+from camshaft.graph.scalars import FLOAT32, Scalar, literal, partial, rewrite, rounds, walk, with_args
 from camshaft.graph.tensor import Tensor
 from camshaft.passes.driver import Context
 
@@ -93,6 +93,18 @@ def fold_scaling(tensor: Tensor, context: Context) -> Tensor | None:
     total = partial(0) + compose.constant(shift, FLOAT32)[axes(tensor.shape)[channel],] if shift.any() else partial(0)
     body = _replace_part(op.body, part, total)
     return compose.make(dataclasses.replace(op, weights=scaled, body=body), tensor.shape, tensor.dtype)
+
+
+def multiply_by_reciprocal(tensor: Tensor, context: Context) -> Tensor | None:
+    """In an epilogue a division takes as long as many multiplications. The last bit may differ."""
+    op = tensor.op
+    if not isinstance(op, Contraction) or rounds(op.body):
+        return None
+    for node in walk(op.body):
+        if node.op == "div" and node.dtype == FLOAT32 and node.args[1].op == "literal" and 1e-30 < abs(node.args[1].value) < 1e30:
+            body = _replace_part(op.body, node, node.args[0] * (1 / node.args[1].value))
+            return compose.make(dataclasses.replace(op, body=body), tensor.shape, tensor.dtype)
+    return None
 
 
 def _largest_line(body: Scalar, tensor: Tensor, channel: int) -> tuple[Scalar, np.ndarray, np.ndarray] | None:

@@ -9,7 +9,7 @@ from camshaft.errors import InputError
 from camshaft.graph.indexing import concrete
 from camshaft.runtime.device import Device, Schedule
 from camshaft.runtime.dlpack import DeviceArray, array_at
-from camshaft.runtime.segment import LoadedSegment, Sizes, byte_size
+from camshaft.runtime.segment import Frame, LoadedSegment, Sizes, byte_size
 
 GPU_ALIGNMENT = 16
 
@@ -32,6 +32,10 @@ class BoundCall:
             place = (memory.address, concrete(port.shape, sizes), port.dtype)
             is_host = device.kind == "cpu"
             self.outputs[port.name] = array_at(*place, owner=memory) if is_host else DeviceArray(*place, device.ordinal, memory)
+
+    @property
+    def frames(self) -> list[Frame]:
+        return [self._frame]
 
     @property
     def schedule(self) -> Schedule:

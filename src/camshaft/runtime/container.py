@@ -3,6 +3,7 @@
 docs/engine-format.md has the layout.
 """
 
+import contextlib
 import json
 import struct
 from collections.abc import Sequence
@@ -53,6 +54,12 @@ def read(path: Path) -> tuple[dict[str, Any], list[memoryview]]:
     header = json.loads(bytes(content[_PREAMBLE.size : _PREAMBLE.size + header_length]))
     data = content[_aligned(_PREAMBLE.size + header_length) :]
     return header, [data[offset : offset + length] for offset, length in header.pop("blobs")]
+
+
+def is_container(path: Path) -> bool:
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return file.read(len(MAGIC)) == MAGIC
+    return False
 
 
 def _check(path: Path) -> int:

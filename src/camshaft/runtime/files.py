@@ -17,6 +17,14 @@ def mapped(path: Path) -> memoryview:
         return memoryview(b"" if is_empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
 
 
+def check_writable(path: Path, keeping: Path) -> None:
+    """Fails before the work, not after it."""
+    if path.is_dir() or not os.access(path.parent, os.W_OK):
+        raise CamshaftError(f"cannot write {path}: it is a folder, or its folder is missing or read-only; choose another place")
+    if path.exists() and keeping.exists() and path.samefile(keeping):
+        raise CamshaftError(f"writing {path} would replace the file that is being read; choose another name")
+
+
 @contextlib.contextmanager
 def atomic_output(path: Path) -> Iterator[BinaryIO]:
     """The path keeps its old content unless the block finishes."""

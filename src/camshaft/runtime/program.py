@@ -1,6 +1,8 @@
 """What a build produces and the runtime executes. Plain data, in terms of the open sizes."""
 
-from dataclasses import dataclass, field
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -63,11 +65,14 @@ class Kernel:
 @dataclass(frozen=True)
 class Launch:
     name: str
+    kind: str
+    tactic: str
     kernel: Kernel
     arguments: tuple[tuple[int, Extent], ...]  # a region and an offset in bytes for each operand
     workspace: int | None  # a region
     elements: Extent  # of the result; with none, the launch is skipped
-    work: Extent  # a rough count of operations, to judge how many threads pay off
+    operations: Extent
+    traffic: Extent  # bytes, each operand once
     after: tuple[int, ...]  # the launches that must have finished
 
 
@@ -80,15 +85,31 @@ class Slot:
 
 
 @dataclass(frozen=True)
+class Plan:
+    """One way to run a segment, at any sizes. Regions are numbered: inputs, outputs, slots, constants."""
+
+    tuned_for: tuple[tuple[int, int], ...]  # each size's number and value
+    slots: tuple[Slot, ...]
+    launches: tuple[Launch, ...]
+
+
+@dataclass(frozen=True)
 class Segment:
-    """Kernels that run back to back. Regions are numbered: inputs, outputs, constants, slots."""
+    """Kernels that run back to back."""
 
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     constants: tuple[np.ndarray, ...]
-    slots: tuple[Slot, ...]
-    launches: tuple[Launch, ...]
+    plans: tuple[Plan, ...]
     requirements: tuple[Requirement, ...] = ()
+
+    def plan_for(self, sizes: Mapping[int, int]) -> Plan:
+        """The one that was tuned for the nearest amount of work."""
+
+        def distance(plan: Plan) -> float:
+            return abs(sum(math.log(max(sizes.get(number, size), 1) / max(size, 1)) for number, size in plan.tuned_for))
+
+        return min(self.plans, key=distance)
 
 
 Step = Segment
@@ -100,11 +121,18 @@ class Program:
     outputs: tuple[Port, ...]
     steps: tuple[Step, ...]
     labels: tuple[str, ...] = ()  # of the open sizes
-    usual: tuple[int, ...] = field(default=())  # the sizes that the kernels were tuned for
+    usual: tuple[int, ...] = ()  # the sizes that the kernels were tuned for
 
     def describe(self, port: Port) -> TensorInfo:
-        def shown(extent: Extent) -> int | str:
-            atom = as_atom(extent)
-            return extent if isinstance(extent, int) else self.labels[atom.number] if isinstance(atom, Size) else "?"
+        return TensorInfo(port.name, port.dtype, shown_shape(port.shape, self.labels))
 
-        return TensorInfo(port.name, port.dtype, tuple(map(shown, port.shape)))
+
+def shown_shape(shape: Shape, labels: Sequence[str]) -> tuple[int | str, ...]:
+    """An open size has its name, and one that follows from others a question mark."""
+    return tuple(e if isinstance(e, int) else labels[atom.number] if isinstance(atom := as_atom(e), Size) else "?" for e in shape)
+
+
+def sizes_in(declared: Mapping[str, Shape], shapes: Mapping[str, Sequence[int]]) -> dict[int, int]:
+    """The open sizes as some real tensors have them."""
+    pairs = [pair for name, shape in declared.items() for pair in zip(shape, shapes.get(name, ()), strict=False)]
+    return {atom.number: size for extent, size in pairs if isinstance(atom := as_atom(extent), Size)}

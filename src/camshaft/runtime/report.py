@@ -17,11 +17,16 @@ class LayerReport:
     kind: str
     nodes: tuple[str, ...]  # the model's nodes that were fused into it
     dtype: str
-    shape: tuple[int, ...]  # this and the two counts below are at the usual sizes
-    operations: int
-    traffic: int  # bytes, each operand once
+    shape: tuple[int, ...]  # at the usual sizes
     tactic: str
     trials: tuple[Trial, ...]
+
+
+@dataclass(frozen=True)
+class FallbackNode:
+    name: str
+    type: str
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -45,5 +50,10 @@ class Report:
     verification: Verification = field(default_factory=lambda: Verification("skipped", "not asked for"))
     latency: float | None = None  # seconds of compute at the usual sizes
     build_seconds: float = 0.0
-    fallback_ops: list[str] = field(default_factory=list)
+    fallbacks: tuple[FallbackNode, ...] = ()
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def fallback_ops(self) -> list[str]:
+        """The types of operator that ONNX Runtime runs."""
+        return sorted({node.type for node in self.fallbacks})

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from camshaft.errors import InputError
-from camshaft.graph.extents import evaluate, product
+from camshaft.graph.extents import Extent, evaluate, product
 from camshaft.graph.indexing import concrete
 from camshaft.graph.tensor import Requirement
 from camshaft.runtime.device import Call, Device, Memory, Schedule
@@ -27,6 +27,11 @@ def aligned(size: int) -> int:
 
 def byte_size(port: Port, sizes: Mapping[int, int]) -> int:
     return evaluate(product(port.shape), sizes) * port.dtype.itemsize
+
+
+def work_of(operations: Extent, traffic: Extent, sizes: Mapping[int, int]) -> int:
+    """To judge how many threads pay off. Moving a byte takes about as long as a few operations."""
+    return evaluate(operations + 3 * traffic, sizes)
 
 
 def check(requirements: Iterable[Requirement], sizes: Mapping[int, int]) -> None:
@@ -76,23 +81,29 @@ class LoadedSegment:
             values[port.name] = output
 
     def arena_size(self, sizes: Sizes) -> int:
+        """Refuses sizes that the model or the device cannot take."""
         check(self.segment.requirements, sizes)
-        return slot_offsets(self.segment.slots, sizes)[1]
+        plan = self.segment.plan_for(sizes)
+        for port in self.segment.inputs + self.segment.outputs:
+            self.device.check_fits(evaluate(product(port.shape), sizes), port.dtype.itemsize)
+        self.device.check_fits(max([evaluate(slot.size, sizes) // 2 for slot in plan.slots], default=0), 2)
+        return slot_offsets(plan.slots, sizes)[1]
 
     def frame(self, sizes: Sizes, ports: Sequence[int], arena: Memory, beside: Schedule | None = None) -> Frame:
         """`ports` has the addresses of the inputs, then of the outputs."""
         segment, sizes = self.segment, dict(sizes)
-        regions = [*ports, *(constant.address for constant in self.constants)]
-        regions += [arena.address + offset for offset in slot_offsets(segment.slots, sizes)[0]]
+        plan = segment.plan_for(sizes)
+        regions = [*ports, *(arena.address + offset for offset in slot_offsets(plan.slots, sizes)[0])]
+        regions += [constant.address for constant in self.constants]
         calls: list[Call] = []
         launches: list[Launch] = []
         stands_for: list[set[int]] = []  # a skipped launch hands its own waits on
-        for launch in segment.launches:
+        for launch in plan.launches:
             after = set().union(*(stands_for[earlier] for earlier in launch.after))
             if evaluate(launch.elements, sizes) > 0:
                 pointers = [regions[region] + evaluate(offset, sizes) for region, offset in launch.arguments]
                 workspace = 0 if launch.workspace is None else regions[launch.workspace]
-                calls.append(Call(launch.name, launch.kernel, pointers, sizes, workspace, evaluate(launch.work, sizes), sorted(after)))
+                calls.append(Call(launch.name, launch.kernel, pointers, sizes, workspace, work_of(launch.operations, launch.traffic, sizes), sorted(after)))
                 launches.append(launch)
                 after = {len(calls) - 1}
             stands_for.append(after)

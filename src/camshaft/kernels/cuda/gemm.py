@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from camshaft.graph.extents import Extent, ceil_divide
+from camshaft.graph.extents import Extent, bounds, ceil_divide
 from camshaft.graph.indexing import concrete, unflatten
 from camshaft.graph.layer import Layer
 from camshaft.kernels.cuda.writer import Writer, dot, math_for, power_of_two
@@ -16,6 +16,7 @@ from camshaft.kernels.tactic import Code, Machine, Tactic, varied
 
 LINE = 128  # bytes
 PREFETCHED_LINES = 2048
+LARGEST_SPLIT = 1 << 23  # results; each share of a split sum takes a float32 for every one of them
 
 
 @dataclass(frozen=True)
@@ -168,8 +169,8 @@ def offer(layer: Layer, machine: Machine) -> list[Tactic]:
         depth = min(depth, 32) if product.depth_stride != 1 else depth
         depth = max(min(depth, power_of_two(length) if isinstance(product.depth, int) else depth), 16)
         steps = machine.usually(_steps(product, depth))
-        for splits in (1, 2, 3, 4, 6, 8) if isinstance(product.rows * product.depth, int) else (1,):
-            if splits == 1 or (steps >= 3 * splits and rows * columns * splits <= 16384 and (steps % splits == 0 or _is_flat(product, depth))):
+        for splits in (1, 2, 3, 4, 6, 8) if bounds(product.rows * product.width * product.sections)[1] <= LARGEST_SPLIT else (1,):
+            if splits == 1 or (isinstance(product.depth, int) and steps >= 3 * splits and rows * columns * splits <= 16384 and (steps % splits == 0 or _is_flat(product, depth))):
                 prefetch = layer.weights is not None and machine.usually(product.rows) <= 8 * rows and length >= 256
                 tactic = Gemm(rows, columns, depth, warps, min(stages, -(-steps // splits) + 1), kind, splits, prefetch)
                 rated[tactic] = _cycles(tactic, product, steps, machine)
@@ -191,6 +192,6 @@ def _cycles(tactic: Gemm, product: Product, steps: int, machine: Machine) -> flo
     busy = max(2 * area * tactic.depth / rate, loaded / 40) + gathering + 20
     turns = -(-steps // tactic.splits)
     work = turns * busy + area / 12
-    alone = turns * max(busy, 700 / max(tactic.stages - 1, 1)) + area / 6 + 1500 + (2200 + area * tactic.splits / 10) * (tactic.splits > 1)
+    alone = turns * max(busy, 700 / max(tactic.stages - 1, 1)) + area / 6 + 1500 + (3000 + area * tactic.splits / 6) * (tactic.splits > 1)
     each = -(-blocks // machine.units)
     return max(each * work + 1500, -(-each // together) * alone) + 0.1 * each * work

@@ -30,7 +30,15 @@ _FLOATS = {
     "ceil": "tl.ceil({0})",
     "erf": "tl.erf({0})",
 }
-_FLOAT32 = {"exp": "tl.exp({0})", "sqrt": "tl.sqrt_rn({0})", "div": "tl.div_rn({0}, {1})"}
+_EXACT = _FLOATS | {"exp": "tl.exp({0})", "sqrt": "tl.sqrt_rn({0})", "div": "tl.div_rn({0}, {1})"}
+# Within 2e-6, which is lost in a result that is stored as a half, and a third of the instructions.
+_ERFC = "tl.exp2({a} * (-1.6278992 + {a} * (-0.9185309 + {a} * (-0.14847656 + {a} * (0.029344054 - {a} * 0.0028570397)))))"
+_COARSE = _FLOATS | {
+    "exp": "tl.exp({0})",
+    "sqrt": "tl.sqrt({0})",
+    "tanh": "1 - 2 / (1 + tl.exp2({0} * 2.885390082))",
+    "erf": "tl.where({0} < 0, -1.0, 1.0) * (1 - " + _ERFC.format(a="tl.abs({0})") + ")",
+}
 
 
 def type_name(dtype: DType) -> str:
@@ -47,9 +55,9 @@ def number(value: Any, dtype: DType) -> str:
     return f"tl.full([], {text}, {type_name(dtype)})"
 
 
-def apply(op: str, dtype: DType, *args: str, is_reciprocal: bool = False) -> str:
-    """`dtype` is that of the arguments. A reciprocal is never rounded to an integer, so it may be 2 ulps off."""
-    special = _INTEGERS if dtype.kind != "f" else _FLOATS | (_FLOAT32 if dtype == FLOAT32 and not is_reciprocal else {})
+def apply(op: str, dtype: DType, *args: str, coarse: bool = False) -> str:
+    """`dtype` is that of the arguments."""
+    special = _INTEGERS if dtype.kind != "f" else _FLOATS if dtype != FLOAT32 else _COARSE if coarse else _EXACT
     template = special.get(op) or _ANY_TYPE.get(op) or f"libdevice.{op}({', '.join(args)})"
     text = template.format(*args, type=type_name(dtype), bits=8 * dtype.itemsize)
     return f"{text}.to(tl.int1)" if dtype == BOOL and op in ("max", "min") else text

@@ -139,4 +139,4 @@ def offer(layer: Layer, machine: Machine) -> list[Tactic]:
     if gates * units**2 * {"fp16": 2, "tf32": 4, "tf32x3": 8}[kind] > HELD_BYTES:
         return [streamed]
     warps = max(units // 16, 2)
-    return [Resident(warps, 1, kind), Resident(warps, 3, kind), Resident(2 * warps, 3, kind), streamed]
+    return [Resident(warps, 1, kind), Resident(warps, 3, kind), Resident(2 * warps, 3, kind), Resident(2 * warps, 1, kind)]

@@ -146,6 +146,8 @@ def _source_map(product: Product) -> tuple[Shape, Shape] | None:
 def _result_map(product: Product) -> tuple[Shape, Shape] | None:
     if product.result.dtype != FLOAT16 or product.sections != 1 or isinstance(product, Phases):
         return None
+    if product.width % 8 != 0:  # the copy engine would write on to the next multiple of 16 bytes
+        return None
     if len(_grid(product)) > 1:
         return _channels_last(product.result)
     stride, across = _row_strides(product)[1], product.result.strides[1 if isinstance(product, Convolution) else -1]
@@ -154,9 +156,10 @@ def _result_map(product: Product) -> tuple[Shape, Shape] | None:
 
 # rows, columns, warps, stages, swapped, blocks that stay on each multiprocessor, relative speed
 TILES = [
-    (128, 256, 8, 3, False, 1, 1.0), (128, 128, 4, 3, False, 0, 0.92), (256, 128, 8, 3, True, 1, 0.97),
+    (128, 256, 8, 3, False, 1, 0.95), (128, 128, 4, 3, False, 0, 0.92), (256, 128, 8, 3, True, 1, 0.97),
     (64, 256, 4, 2, False, 0, 0.8), (256, 64, 4, 2, True, 0, 0.85), (128, 128, 4, 4, False, 1, 0.85),
     (128, 64, 4, 3, True, 2, 0.75), (128, 64, 4, 3, False, 0, 0.7), (64, 128, 4, 4, False, 0, 0.7),
+    (128, 128, 4, 3, True, 0, 0.9), (128, 64, 4, 3, True, 0, 0.7), (64, 128, 4, 4, True, 0, 0.65), (64, 64, 4, 5, True, 0, 0.48),
     (64, 64, 4, 5, False, 0, 0.5), (128, 32, 4, 3, False, 0, 0.42), (256, 32, 4, 2, False, 0, 0.44),
 ]  # fmt: skip
 
@@ -174,7 +177,8 @@ def offer(layer: Layer, machine: Machine) -> list[Tactic]:
         box, boxes = _best_box(grid, rows)
         tiles, length = boxes * sections * -(-width // columns), product.taps * -(-channels // depth) * depth
         stages = min(stages + (depth == 32), length // depth + 1 + 2 * bool(resident))
-        if not resident or tiles > 2 * resident * machine.units:
+        # Triton 3.6 takes a box of pixels as the left operand through registers, which is slow and has a race.
+        if (swapped or len(grid) == 1) and (not resident or tiles > 2 * resident * machine.units):
             tactic = Tma(box, columns, depth, warps, stages, swapped, resident * machine.units)
             rated[tactic] = -(-tiles // machine.units) * rows * columns * (length / speed + 250)
     return varied(rated, lambda tactic: (tactic.box, tactic.columns))[:4]

@@ -15,7 +15,7 @@ from camshaft.graph import scalars
 from camshaft.graph.extents import Atom, Axis, Compound, Extent, Size, as_atom, at_most, terms, variables
 from camshaft.graph.functions import PREDICATES
 from camshaft.graph.layer import Layer, Operand
-from camshaft.graph.scalars import BOOL, INT32, INT64, TRUE, DType, Scalar
+from camshaft.graph.scalars import BOOL, FLOAT16, INT32, INT64, TRUE, DType, Scalar
 from camshaft.kernels import reads
 from camshaft.kernels.cuda import operations
 from camshaft.kernels.tactic import Code
@@ -139,9 +139,10 @@ class Writer:
         self._guard = TRUE
 
     def value(self, root: Scalar, at: Mapping[Atom, Extent] | None = None, partials: Mapping[int, str] | Sequence[str] = ()) -> str:
-        return reads.render(root, at or {}, partials, lambda node, value_of: self.let(self._node(node, value_of)))
+        coarse = self.layer.result.dtype == FLOAT16 and not scalars.rounds(root)
+        return reads.render(root, at or {}, partials, lambda node, value_of: self.let(self._node(node, value_of, coarse)))
 
-    def _node(self, node: Scalar, value_of: Callable[[Scalar], str]) -> str:
+    def _node(self, node: Scalar, value_of: Callable[[Scalar], str], coarse: bool) -> str:
         match node.op:
             case "literal":
                 return operations.number(node.value, node.dtype)
@@ -157,8 +158,7 @@ class Writer:
                 return self._checked(node, *map(value_of, node.args))
         narrow = node.op in PREDICATES and all(a.op == "index" or (a.extent is not None and abs(a.value) < 2**31) for a in node.args)
         args = [self.index(arg.value) if narrow else value_of(arg) for arg in node.args]
-        is_reciprocal = node.op == "div" and node.args[0].op == "literal"
-        return operations.apply(node.op, node.args[-1].dtype, *args, is_reciprocal=is_reciprocal)
+        return operations.apply(node.op, node.args[-1].dtype, *args, coarse=coarse)
 
     def _read(self, node: Scalar, value_of: Callable[[Scalar], str]) -> str:
         offset, moved, guard, fill = node.args

@@ -14,7 +14,7 @@ from camshaft.runtime.cpu.schedule import CpuSchedule
 from camshaft.runtime.cpu.targets import host_target, processor_name, supported_targets, usable_cores
 from camshaft.runtime.device import Call, Device, Memory, Schedule
 from camshaft.runtime.dlpack import array_at
-from camshaft.runtime.segment import ALIGNMENT, Caller, Frame, LoadedSegment, Sizes, byte_size
+from camshaft.runtime.segment import ALIGNMENT, Caller, Frame, LoadedSegment, Sizes
 
 
 def check_fits(size: int) -> None:
@@ -89,9 +89,7 @@ class CpuDevice(Device):
 class CpuCaller(Caller):
     def prepare(self, sizes: Sizes) -> Frame:
         ports = self.segment.inputs + self.segment.outputs
-        arena_size = self._loaded.arena_size(sizes)
-        check_fits(arena_size + sum(byte_size(port, sizes) for port in self.segment.outputs))
-        frame = self._loaded.frame(sizes, [0] * len(ports), self.reserve(arena_size), self.latest_schedule())
+        frame = self._loaded.frame(sizes, [0] * len(ports), self.reserve(self._loaded.arena_size(sizes)), self.latest_schedule())
         frame.extra = [  # the words of the table that point into an input or an output
             (start + slot, region, evaluate(offset, sizes))
             for start, launch in zip(frame.schedule.argument_starts, frame.launches, strict=True)

@@ -1,0 +1,72 @@
+"""Takes graphs through the passes and the tuner to segments, and notes what it did for the report."""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from camshaft.builder.assembly import Tuned, assemble
+from camshaft.builder.progress import Progress
+from camshaft.builder.samples import holds
+from camshaft.builder.tuning import Choice, Tuner
+from camshaft.graph.extents import LARGEST_SIZE, Size, evaluate
+from camshaft.graph.indexing import concrete
+from camshaft.graph.listing import listing
+from camshaft.graph.tensor import Graph
+from camshaft.kernels.backend import backend_for
+from camshaft.kernels.tactic import Machine
+from camshaft.passes.layers import PlacedLayer, placed_layers
+from camshaft.passes.layout import lay_out
+from camshaft.passes.pipeline import optimize
+from camshaft.passes.precision import store_as_halves
+from camshaft.runtime.device import Device
+from camshaft.runtime.program import Segment
+from camshaft.runtime.report import LayerReport
+
+
+class SegmentCompiler:
+    def __init__(self, device: Device, precision: str, effort: int, progress: Progress) -> None:
+        self.device, self.backend, self.effort, self.progress = device, backend_for(device.kind), effort, progress
+        self.precision = precision if precision in self.backend.precisions else "fp32"
+        self.layers: list[LayerReport] = []
+        self.timed = self.reused = 0
+
+    def compile(self, graph: Graph, usual: Mapping[int, int], sizes: Sequence[Size]) -> Segment:
+        device, backend = self.device, self.backend
+        _dump("lowered", graph)
+        graph = optimize(graph, usual, backend.rules, _dump)
+        layout = lay_out(graph, backend.layout, usual)
+        if self.precision == "fp16":
+            store_as_halves(layout)
+        for buffer in {place.buffer for place in layout.places.values()}:
+            device.check_fits(evaluate(buffer.size, usual), buffer.dtype.itemsize)
+        layers, tunings = placed_layers(layout), []
+        for point in self._tuning_points(graph, usual, sizes):
+            machine = Machine(device.target, device.units, self.precision, point, device.shared_bytes)
+            tuner = Tuner(backend, device, machine, self.effort, self.progress)
+            tunings.append(Tuned(point, tuner.choose(layers)))
+            self.timed, self.reused = self.timed + tuner.timed, self.reused + tuner.reused
+        self.layers += [_describe(*pair, usual) for pair in zip(layers, tunings[0].choices, strict=True)]
+        self.progress.begin("Packing weights")
+        return assemble(graph, layout, layers, tunings, device.target, backend.overlaps_layers)
+
+    def _tuning_points(self, graph: Graph, usual: Mapping[int, int], sizes: Sequence[Size]) -> list[Mapping[int, int]]:
+        """On a GPU the best tile depends so much on the size that the ends of a range get plans of their own."""
+        points, ranged = [usual], [size for size in sizes if size.high < LARGEST_SIZE]
+        for end in {s.number: int(max(s.low, 1)) for s in ranged}, {s.number: int(s.high) for s in ranged}:
+            is_far = not 0.6 < math.prod(size / max(usual[number], 1) for number, size in end.items()) < 1.6
+            if self.device.kind == "cuda" and self.effort > 0 and is_far and holds(graph.requirements, {**usual, **end}):
+                points.append({**usual, **end})
+        return points
+
+
+def _describe(placed: PlacedLayer, choice: Choice, usual: Mapping[int, int]) -> LayerReport:
+    layer = placed.layer
+    shape = concrete(layer.result.shape, usual)
+    return LayerReport(placed.name, layer.kind, placed.origins, layer.result.dtype.name, shape, str(choice.winner), choice.trials)
+
+
+def _dump(phase: str, graph: Graph) -> None:
+    if folder := os.environ.get("CAMSHAFT_DUMP"):
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        Path(folder, f"{phase.replace(' ', '-')}.txt").write_text(listing(graph), encoding="utf-8")

@@ -1,0 +1,1 @@
+"""What users do with engines and models besides building and running them."""
