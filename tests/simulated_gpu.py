@@ -110,9 +110,6 @@ class SimulatedSchedule(Schedule):
             done[max(n for n, call in enumerate(self.calls) if n not in done and all(a in done for a in call.after))] = None
         return done
 
-    def wait(self, stream=0):
-        pass
-
     def take_status(self):
         status, self._status[0] = int(self._status[0]), 0
         return status

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.util
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -30,6 +30,7 @@ def build(
     threads: int | None = None,
     fallback: bool = True,
     verify: bool | Mapping[str, Any] = True,
+    custom: Mapping[str, Callable[..., Any]] | None = None,
     progress: Progress | None = None,
 ) -> Engine:
     """Compiles a model into a tuned, verified engine.
@@ -45,16 +46,20 @@ def build(
         threads: on a CPU; by default the cores that this process may use.
         fallback: whether ONNX Runtime may run the nodes that have no kernel.
         verify: whether to compare with ONNX Runtime, or a dict of real inputs to compare on.
+        custom: for each custom operator, a function that builds it from standard ones.
         progress: is told of each stage.
     """
     from camshaft.builder.build import build_engine
     from camshaft.builder.options import Options
     from camshaft.builder.progress import Progress
     from camshaft.readers import read_model
+    from camshaft.readers.custom import expand_custom
 
     options = Options(precision, {} if shapes is None else shapes, inputs, outputs, effort, fallback)
-    chosen = _device_to_build_on(device, threads)
-    return build_engine(read_model(model), chosen, options, verify, progress or Progress())
+    chosen, read = _device_to_build_on(device, threads), read_model(model)
+    if custom:
+        expand_custom(read, custom)
+    return build_engine(read, chosen, options, verify, progress or Progress())
 
 
 def load(path: str | os.PathLike[str], *, device: str = "auto", threads: int | None = None) -> Engine:

@@ -31,7 +31,7 @@ def assemble(
     constants, ports = _Constants(target), [*layout.inputs.values(), *layout.outputs.values()]
     plans = tuple(_plan(layers, tuned, ports, constants, overlaps) for tuned in tunings)
     inputs, outputs = (tuple(Port(name, t.dtype, t.shape) for name, t in side.items()) for side in (graph.inputs, graph.outputs))
-    return Segment(inputs, outputs, tuple(constants.arrays), plans, tuple(graph.requirements))
+    return Segment(inputs, outputs, tuple(constants.arrays), plans, tuple(graph.requirements), tuple(tunings[0].sizes))
 
 
 def _plan(layers: Sequence[PlacedLayer], tuned: Tuned, ports: list[Buffer], constants: "_Constants", overlaps: bool) -> Plan:

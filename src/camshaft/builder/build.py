@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,16 +12,17 @@ from camshaft.builder.options import Options
 from camshaft.builder.progress import Progress
 from camshaft.builder.segments import SegmentCompiler
 from camshaft.builder.verification import Verifier
-from camshaft.errors import InputError, VerificationError
+from camshaft.errors import InputError, UnsupportedError, VerificationError
 from camshaft.operators.inputs import declare_inputs
-from camshaft.operators.lowering import lower
+from camshaft.operators.lowering import lower, refusal
+from camshaft.operators.scopes import Scope
+from camshaft.passes.stages import live_hosts
 from camshaft.readers import Model, reread
 from camshaft.runtime.device import Device
 from camshaft.runtime.engine import Engine
-from camshaft.runtime.program import Program, sizes_in
-from camshaft.runtime.report import Report
-from camshaft.runtime.segment import slot_offsets
-from camshaft.runtime.timing import compute_seconds
+from camshaft.runtime.program import Fallback, HostStep, Port, Program, Segment, sizes_in
+from camshaft.runtime.report import FallbackNode, Report
+from camshaft.runtime.timing import compute_seconds, seconds_by_step
 
 Verify = bool | Mapping[str, Any]
 
@@ -42,12 +43,18 @@ def build_engine(model: Model, device: Device, options: Options, verify: Verify,
 def _compile(model: Model, device: Device, options: Options, real: Mapping[str, Any], progress: Progress) -> tuple[Program, Report]:
     progress.begin("Lowering and fusing")
     inputs = declare_inputs(model.inputs, options.shapes)
-    graph = lower(model, inputs)
-    hinted = sizes_in({name: x.shape for name, x in inputs.tensors.items()}, {name: np.shape(x) for name, x in real.items()}) | inputs.usual
-    usual = samples.usual_sizes(graph.inputs.values(), hinted, graph.requirements, inputs.labels)
+    fed = len(inputs.sizes)
+    scope = lower(model, inputs)
+    fallbacks = list(dict.fromkeys(_fallbacks(scope)))
+    if fallbacks and not options.fallback:
+        raise UnsupportedError(refusal(fallbacks, "allow fallback to ONNX Runtime"))
+    hinted = sizes_in({name: x.shape for name, x in inputs.tensors.items()}, {name: np.shape(x) for name, x in real.items()})
+    usual = samples.usual_sizes(scope.inputs, hinted | inputs.usual, scope.requirements, inputs.labels)
     compiler = SegmentCompiler(device, options.precision, options.effort, progress)
-    segment = compiler.compile(graph, usual, inputs.sizes)
-    program = Program(segment.inputs, segment.outputs, (segment,), tuple(inputs.labels), tuple(usual[n] for n in sorted(usual)))
+    outputs = {str(value.name): x for value, x in zip(model.ir.graph.outputs, scope.outputs, strict=True)}
+    scope.outputs = list(outputs.values())
+    ports = tuple(Port(name, x.dtype, x.shape) for name, x in outputs.items())
+    program = Program(compiler.body(scope, usual), ports, tuple(inputs.labels), tuple(usual[n] for n in range(fed)))
 
     notes = []
     if compiler.precision != options.precision:
@@ -60,18 +67,26 @@ def _compile(model: Model, device: Device, options: Options, real: Mapping[str, 
         precision=compiler.precision,
         nodes=sum(node.op_type != "Constant" for node in model.ir.graph.all_nodes()),
         layers=tuple(compiler.layers),
-        weight_bytes=sum(array.nbytes for array in segment.constants),
-        arena_bytes=slot_offsets(segment.plans[0].slots, usual)[1],
+        weight_bytes=compiler.weight_bytes,
+        arena_bytes=compiler.arena_bytes,
         tactics_timed=compiler.timed,
         timings_reused=compiler.reused,
+        fallbacks=tuple(FallbackNode(*node) for node in fallbacks),
         notes=notes,
     )
     return program, report
 
 
+def _fallbacks(scope: Scope) -> Iterator[tuple[str, str, str]]:
+    for host in live_hosts(scope):
+        yield from host.fallbacks
+        for inner in host.scopes:
+            yield from _fallbacks(inner)
+
+
 def _verify(model: Model, engine: Engine, device: Device, options: Options, verify: Verify) -> None:
     program, report = engine.program, engine.report
-    requirements = [requirement for step in program.steps for requirement in step.requirements]
+    requirements = [requirement for step in program.body.steps if isinstance(step, Segment) for requirement in step.requirements]
     usual = dict(enumerate(program.usual))
     if isinstance(verify, Mapping):
         feeds = [{name: np.asarray(array, order="C") for name, array in engine.accept(verify).items()}]
@@ -91,5 +106,9 @@ def _verify(model: Model, engine: Engine, device: Device, options: Options, veri
         raise VerificationError(f"verification failed: {report.verification.detail}; {remedy}")
     try:
         report.latency = statistics.median(compute_seconds(engine, feeds[0], duration=0.05))
+        if report.fallbacks:
+            times = dict(zip(map(id, program.body.steps), seconds_by_step(engine, feeds[0]), strict=True))
+            share = sum(times[id(s)] for s in program.body.steps if isinstance(s, HostStep) and isinstance(s.work, Fallback)) / sum(times.values())
+            report.notes.append(f"ONNX Runtime takes {share:.0%} of the time, not counting any inside If and Loop")
     except InputError:
         report.latency = None  # the made-up inputs do not suit the model, as the verification says

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from camshaft.graph.extents import Size, as_atom, evaluate
+from camshaft.graph.extents import Size, as_atom, evaluate, variables
 from camshaft.graph.indexing import concrete
 from camshaft.graph.tensor import Requirement, Tensor
 from camshaft.runtime.program import Port
@@ -30,7 +30,9 @@ def usual_sizes(
 
 
 def holds(requirements: Iterable[Requirement], sizes: Mapping[int, int]) -> bool:
-    return all(evaluate(requirement.surplus, sizes) >= 0 for requirement in requirements)
+    """Those on other sizes are not judged."""
+    judged = [r for r in requirements if all(isinstance(v, Size) and v.number in sizes for v in variables(r.surplus))]
+    return all(evaluate(requirement.surplus, sizes) >= 0 for requirement in judged)
 
 
 def other_sizes(ports: Sequence[Port], usual: Mapping[int, int], requirements: Sequence[Requirement]) -> dict[int, int] | None:

@@ -9,19 +9,25 @@ from camshaft.builder.assembly import Tuned, assemble
 from camshaft.builder.progress import Progress
 from camshaft.builder.samples import holds
 from camshaft.builder.tuning import Choice, Tuner
-from camshaft.graph.extents import LARGEST_SIZE, Size, evaluate
+from camshaft.graph.extents import LARGEST_SIZE, Size, evaluate, variables
 from camshaft.graph.indexing import concrete
 from camshaft.graph.listing import listing
-from camshaft.graph.tensor import Graph
+from camshaft.graph.primitives import Input
+from camshaft.graph.tensor import Graph, Tensor
 from camshaft.kernels.backend import backend_for
 from camshaft.kernels.tactic import Machine
+from camshaft.operators.scopes import Scope
 from camshaft.passes.layers import PlacedLayer, placed_layers
 from camshaft.passes.layout import lay_out
 from camshaft.passes.pipeline import optimize
 from camshaft.passes.precision import store_as_halves
+from camshaft.passes.stages import sizes_of, split_into_stages
 from camshaft.runtime.device import Device
-from camshaft.runtime.program import Segment
+from camshaft.runtime.program import Body, HostStep, Port, Segment
 from camshaft.runtime.report import LayerReport
+from camshaft.runtime.segment import slot_offsets
+
+DATA_SIZE = 32  # a guess at a size that depends on data
 
 
 class SegmentCompiler:
@@ -29,10 +35,27 @@ class SegmentCompiler:
         self.device, self.backend, self.effort, self.progress = device, backend_for(device.kind), effort, progress
         self.precision = precision if precision in self.backend.precisions else "fp32"
         self.layers: list[LayerReport] = []
-        self.timed = self.reused = 0
+        self.timed = self.reused = self.weight_bytes = self.arena_bytes = 0
 
-    def compile(self, graph: Graph, usual: Mapping[int, int], sizes: Sequence[Size]) -> Segment:
+    def body(self, scope: Scope, usual: Mapping[int, int]) -> Body:
+        """`usual` has the sizes that the inputs give. The others are found out as the engine runs."""
+        staged, steps = split_into_stages(scope), list[Segment | HostStep]()
+        for step in staged.steps:
+            if isinstance(step, Graph):
+                steps.append(self._segment(step, usual))
+                continue
+            bodies = tuple(self.body(inner, usual) for inner in step.scopes)
+            inputs = tuple(staged.names[tensor] for tensor in step.inputs)
+            steps.append(HostStep(step.name, step.work, inputs, _ports(step.results, step.sizes), bodies))
+        return Body(_ports(scope.inputs, scope.sizes), tuple(steps), tuple(staged.results))
+
+    def _segment(self, graph: Graph, known: Mapping[int, int]) -> Segment:
         device, backend = self.device, self.backend
+        checked = {v for r in graph.requirements for e in (r.surplus, *r.quoted) for v in variables(e) if isinstance(v, Size)}
+        sizes = sorted(sizes_of(graph.tensors()) | checked)
+        usual = {size.number: known.get(size.number, DATA_SIZE) for size in sizes}
+        # Kernels trust their sizes, so they are tried only at sizes that the model is known to accept.
+        effort = self.effort if usual.keys() <= known.keys() and holds(graph.requirements, usual) else 0
         _dump("lowered", graph)
         graph = optimize(graph, usual, backend.rules, _dump)
         layout = lay_out(graph, backend.layout, usual)
@@ -41,23 +64,37 @@ class SegmentCompiler:
         for buffer in {place.buffer for place in layout.places.values()}:
             device.check_fits(evaluate(buffer.size, usual), buffer.dtype.itemsize)
         layers, tunings = placed_layers(layout), []
-        for point in self._tuning_points(graph, usual, sizes):
+        for point in self._tuning_points(graph, usual, sizes) if effort and device.kind == "cuda" else [usual]:
             machine = Machine(device.target, device.units, self.precision, point, device.shared_bytes)
-            tuner = Tuner(backend, device, machine, self.effort, self.progress)
+            tuner = Tuner(backend, device, machine, effort, self.progress)
             tunings.append(Tuned(point, tuner.choose(layers)))
             self.timed, self.reused = self.timed + tuner.timed, self.reused + tuner.reused
         self.layers += [_describe(*pair, usual) for pair in zip(layers, tunings[0].choices, strict=True)]
         self.progress.begin("Packing weights")
-        return assemble(graph, layout, layers, tunings, device.target, backend.overlaps_layers)
+        segment = assemble(graph, layout, layers, tunings, device.target, backend.overlaps_layers)
+        self.weight_bytes += sum(array.nbytes for array in segment.constants)
+        self.arena_bytes += slot_offsets(segment.plans[0].slots, usual)[1]
+        return segment
 
     def _tuning_points(self, graph: Graph, usual: Mapping[int, int], sizes: Sequence[Size]) -> list[Mapping[int, int]]:
         """On a GPU the best tile depends so much on the size that the ends of a range get plans of their own."""
         points, ranged = [usual], [size for size in sizes if size.high < LARGEST_SIZE]
         for end in {s.number: int(max(s.low, 1)) for s in ranged}, {s.number: int(s.high) for s in ranged}:
             is_far = not 0.6 < math.prod(size / max(usual[number], 1) for number, size in end.items()) < 1.6
-            if self.device.kind == "cuda" and self.effort > 0 and is_far and holds(graph.requirements, {**usual, **end}):
+            if is_far and holds(graph.requirements, {**usual, **end}):
                 points.append({**usual, **end})
         return points
+
+
+def _ports(tensors: Sequence[Tensor], sizes: Sequence[Size]) -> tuple[Port, ...]:
+    """Of tensors that come from outside the kernels. Each size takes its value from the first that has it."""
+    ports, unbound = [], list(sizes)
+    for tensor in tensors:
+        assert isinstance(tensor.op, Input)
+        mine = [size for size in unbound if size.value in tensor.shape]
+        unbound = [size for size in unbound if size not in mine]
+        ports.append(Port(tensor.op.name, tensor.dtype, tensor.shape, tuple(size.number for size in mine)))
+    return tuple(ports)
 
 
 def _describe(placed: PlacedLayer, choice: Choice, usual: Mapping[int, int]) -> LayerReport:

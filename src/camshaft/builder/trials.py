@@ -94,7 +94,7 @@ class Bench:
         self.device.fill(start, size, 0xFF)
         schedule = self.device.schedule([call])
         schedule.enqueue()
-        schedule.wait()
+        self.device.wait()
         pieces = [(0, size)]
         if size > COMPARED_PIECES * PIECE_BYTES:
             pieces = [((size - PIECE_BYTES) * n // (COMPARED_PIECES - 1) // 8 * 8, PIECE_BYTES) for n in range(COMPARED_PIECES)]

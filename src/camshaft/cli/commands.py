@@ -35,10 +35,12 @@ def build(
     fallback: Annotated[bool, typer.Option(help="Let ONNX Runtime run the nodes that have no kernel.")] = True,
     verify: Annotated[bool, typer.Option(help="Compare the engine with ONNX Runtime.")] = True,
     verify_on: Annotated[Path | None, typer.Option(metavar="FILE.npz", help="Real inputs to compare on.")] = None,
+    plugin: Annotated[Path | None, typer.Option(metavar="FILE.py", help="Defines custom operators in a dict CUSTOM.")] = None,
     source: Annotated[bool, typer.Option(help="Keep the model in the file, so that other machines can rebuild it.")] = True,
     json: flags.Json = False,
 ) -> None:
     """Compile a model into a tuned, verified engine."""
+    from camshaft.readers.custom import read_plugin
     from camshaft.runtime.files import check_writable
     from camshaft.tools.inputs import read_archive
 
@@ -47,6 +49,7 @@ def build(
     engine = _build(
         model, device=device, precision=precision.value, shapes=shapes, inputs=inputs or None, outputs=outputs or None,
         effort=effort, threads=threads, fallback=fallback, verify=read_archive(verify_on) if verify_on else verify,
+        custom=plugin and read_plugin(plugin),
     )  # fmt: skip
     engine.save(path, source=source)
     if json:

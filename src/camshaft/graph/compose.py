@@ -36,7 +36,7 @@ def make(op: Primitive, shape: Sequence[Extent], dtype: DType) -> Tensor:
         return constant(evaluation.evaluate(op, tensor.shape, dtype))
     known = all(source.array is not None or source.is_formula for source in tensor.inputs)
     if known and tensor.inputs and isinstance(op, Map | View | Concat) and _count(shape) in range(1, LARGEST_LISTED + 1):
-        return listed([_element(tensor, index) for index in _indices(shape)], tensor.shape, dtype)
+        return listed([element_of(tensor, index) for index in _indices(shape)], tensor.shape, dtype)
     return tensor
 
 
@@ -58,7 +58,8 @@ def _is_foldable(tensor: Tensor) -> bool:
     return work <= LARGEST_GROWN + 4 * sum(_count(source.shape) for source in tensor.inputs)
 
 
-def _element(tensor: Tensor, index: Shape) -> Scalar:
+def element_of(tensor: Tensor, index: Shape) -> Scalar:
+    """Looks through the tensor's own primitive, where that is simple."""
     op, at = tensor.op, bind(axes(tensor.shape), index)
     if isinstance(op, View):
         return op.source[[extents.substitute(position, at) for position in op.index]]
@@ -69,8 +70,7 @@ def _element(tensor: Tensor, index: Shape) -> Scalar:
                 return part[replaced(index, op.axis, position)]
             position -= part.shape[op.axis]
         return tensor[index]
-    assert isinstance(op, Map)
-    return substitute(op.body, at)
+    return substitute(op.body, at) if isinstance(op, Map) else tensor[index]
 
 
 def constant(value: Any, dtype: DType | None = None) -> Tensor:

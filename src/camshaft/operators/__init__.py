@@ -2,12 +2,18 @@
 
 from camshaft.operators import (  # noqa: F401  (importing a family registers its operators)
     elementwise,
+    fused,
     indexing,
     linear,
     normalization,
+    ordering,
+    quantization,
     recurrent,
     reductions,
     resize,
+    sampling,
+    scatter,
     shapes,
+    signal,
     windows,
 )

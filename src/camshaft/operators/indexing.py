@@ -8,7 +8,7 @@ from camshaft.graph.extents import Extent, Shape, at_most, maximum, minimum
 from camshaft.graph.indexing import axes as coordinates
 from camshaft.graph.scalars import INT64, Scalar, checked, lift, select
 from camshaft.graph.tensor import Tensor
-from camshaft.operators.registry import Integers, Node, dimension, dimensions_of, only, operator, sizes_of
+from camshaft.operators.registry import Integers, Node, dimension, dimensions_of, only, operator
 
 OUT_OF_RANGE = "index {} is out of range for a dimension of {}"
 
@@ -60,7 +60,7 @@ def gather_nd(node: Node, x: Tensor, indices: Tensor, *, batch_dims: int = 0) ->
 def pad(
     node: Node, x: Tensor, pads: Integers, value: Any = None, axes: Integers | None = None, *, mode: str = "constant"
 ) -> Tensor:
-    amounts = sizes_of(pads, "padding")
+    amounts = node.sizes(pads, signed=True)
     chosen = list(range(x.rank)) if axes is None else dimensions_of(axes, x.rank)
     before = dict(zip(chosen, amounts[: len(chosen)], strict=True))
     after = dict(zip(chosen, amounts[len(chosen) :], strict=True))
@@ -71,10 +71,11 @@ def pad(
         fill = 0 if value is None or (isinstance(value, Tensor) and value.size == 0) else only(value)
         return generate(shape, lambda _: x.padded(index, fill), x.dtype)
     for at in chosen:
-        size = x.shape[at]
-        if shape[at] != size or before[at] != 0:
-            node.require(size - 1, "it pads an empty dimension")
-            index[at] = _BORDERS[mode](index[at], size)
+        cut = maximum(-before[at], 0)  # cropping comes first
+        size = x.shape[at] - cut - maximum(-after[at], 0)
+        if not (at_most(before[at], 0) and at_most(after[at], 0)):
+            node.require(size - minimum(shape[at], 1), "it pads an empty dimension")
+            index[at] = _BORDERS[mode](index[at] - cut, size) + cut
     return view(x, shape, index)
 
 
@@ -101,7 +102,7 @@ def triangle(node: Node, x: Tensor, k: Tensor | None = None, *, upper: int = 1) 
 
 @operator("OneHot")
 def one_hot(node: Node, indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -> Tensor:
-    at, (count,) = dimension(axis, indices.rank + 1), sizes_of(depth, "depth")
+    at, (count,) = dimension(axis, indices.rank + 1), node.sizes(depth)
 
     def element(i: Shape) -> Scalar:
         hot = indices[i[:at] + i[at + 1 :]].to(INT64)

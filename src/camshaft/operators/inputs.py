@@ -34,6 +34,11 @@ class Inputs:
             self.usual[number] = limits[1]
         return self.sizes[-1].value
 
+    def new_data_size(self, low: int) -> Size:
+        self.sizes.append(Size(len(self.sizes), low))
+        self.labels.append("?")
+        return self.sizes[-1]
+
 
 def declare_inputs(values: Sequence[ir.Value], shapes: Mapping[str, Any]) -> Inputs:
     names = [str(value.name) for value in values]

@@ -1,69 +1,110 @@
 """Walks an ONNX graph and lowers each node, working out every shape on the way."""
 
+from __future__ import annotations
+
 import collections
+import copy
+import functools
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import onnx_ir as ir
 
 from camshaft.errors import ModelError, UnsupportedError
 from camshaft.graph.compose import constant
-from camshaft.graph.tensor import Graph, Requirement, Tensor
-from camshaft.operators.expansion import defining_schema, expansion_of
+from camshaft.graph.tensor import Tensor
+from camshaft.operators.control import CONTROL
+from camshaft.operators.expansion import expansion_of, schema_of
+from camshaft.operators.fallback import Foreign, fall_back
 from camshaft.operators.inputs import Inputs
+from camshaft.operators.naming import name_of, needed, qualified, reads
 from camshaft.operators.registry import OPERATORS, Node
-from camshaft.operators.shapes import is_true
+from camshaft.operators.scopes import Scope, given
 from camshaft.operators.types import dtype_of
 from camshaft.readers import Model
 
+Lowered = Tensor | Foreign | None  # None follows a node that nothing can run
 
-def lower(model: Model, inputs: Inputs) -> Graph:
+
+def lower(model: Model, inputs: Inputs) -> Scope:
     lowering = Lowering(model, inputs)
-    outputs = lowering.run()
+    results = lowering.run()
     if lowering.refused:
-        raise UnsupportedError(_refusal(lowering.refused))
-    names = [str(value.name) for value in model.ir.graph.outputs]
-    return Graph(inputs.tensors, dict(zip(names, outputs, strict=True)), list(dict.fromkeys(lowering.requirements)))
+        raise UnsupportedError(refusal([(name_of(node), qualified(node), why) for node, why in lowering.refused.items()]))
+    for value, result in zip(model.ir.graph.outputs, results, strict=True):
+        if not isinstance(result, Tensor):
+            raise UnsupportedError(f"the output {value.name!r} is no tensor of numbers; end the graph before it with outputs=")
+        lowering.scope.outputs.append(result)
+    return lowering.scope
 
 
-def qualified(node: ir.Node) -> str:
-    return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
-
-
-def name_of(node: ir.Node) -> str:
-    return node.name or next((value.name for value in node.outputs if value.name), node.op_type)
+def refusal(nodes: Sequence[tuple[str, str, str]], remedy: str = "replace them") -> str:
+    groups = collections.defaultdict(list)
+    for name, kind, reason in dict.fromkeys(nodes):
+        groups[kind, reason].append(repr(name))
+    lines = [f"  {kind} {', '.join(names)}: {reason}" for (kind, reason), names in groups.items()]
+    return "\n".join([f"these nodes cannot be compiled; {remedy}, or cut the graph with inputs= and outputs=:", *lines])
 
 
 class Lowering:
+    """Lowers into one scope. The bodies of If and Loop have an `inner` one each."""
+
     def __init__(self, model: Model, inputs: Inputs) -> None:
-        self.model = model
-        self.tensors: dict[ir.Value, Tensor | None] = {}  # None after a refused node
-        self.tensors.update({value: inputs.tensors[str(value.name)] for value in model.inputs})
-        self.requirements: list[Requirement] = []
-        self.refused: list[tuple[ir.Node, str]] = []
+        self.model, self.inputs, self.opsets = model, inputs, dict(model.ir.opset_imports)
+        self.scope = Scope(list(inputs.tensors.values()))
+        self.values: dict[ir.Value, Lowered] = {}
+        self.reasons: dict[ir.Node, str] = {}  # why a node has no kernel
+        self.refused: dict[ir.Node, str] = {}  # why ONNX Runtime cannot stand in either
+        self._outer: Lowering | None = None
+        self._captured: dict[Tensor, Tensor] = {}
+        self._expanding: ir.Node | None = None  # the node whose function body is being lowered
 
-    def run(self) -> list[Any]:
-        return self.graph(self.model.ir.graph, self.model.ir.opset_imports)
+    def run(self) -> list[Lowered]:
+        self.values.update({value: self.inputs.tensors[str(value.name)] for value in self.model.inputs})
+        return self.graph(self.model.ir.graph, [])
 
-    def graph(self, graph: ir.Graph | ir.Function, opsets: Mapping[str, int], outer: ir.Node | None = None) -> list[Any]:
-        """Lowers what the outputs need. `outer` is the node that the graph is the expansion of."""
-        for node in _needed(graph):
-            try:
-                self._visit(node, opsets, outer or node)
-            except UnsupportedError as error:
-                if outer:
-                    raise
-                self.refused.append((node, str(error)))
-                self.tensors.update(dict.fromkeys(node.outputs))
-        return [self.tensor(value) for value in graph.outputs]
+    def inner(self, captured: dict[Tensor, Tensor]) -> Lowering:
+        """`captured` collects the tensors of ours that it reads, each with its stand-in there."""
+        inner = copy.copy(self)
+        inner.scope, inner.values, inner._outer, inner._captured = Scope(), {}, self, captured
+        return inner
 
-    def tensor(self, value: ir.Value) -> Tensor | None:
-        if value not in self.tensors:
+    def capture(self, tensor: Tensor, owner: Lowering) -> Tensor:
+        if owner is self or tensor.array is not None or tensor.is_formula:
+            return tensor
+        return self._captured.setdefault(tensor, given(tensor.shape, tensor.dtype))
+
+    def context(self, label: str, node: ir.Node | None = None) -> Node:
+        wanted = [bool(value.name) for value in node.outputs] if node else []
+        opset = self.opsets.get(node.domain if node else "", 1)
+        return Node(label, node.op_type if node else "", opset, wanted, self.scope, self.inputs)
+
+    def graph(self, graph: ir.Graph | ir.Function, arguments: Sequence[Lowered]) -> list[Lowered]:
+        """Lowers what the outputs need."""
+        self.values.update(zip(graph.inputs, arguments, strict=False))
+        for node in needed(graph):
+            self.values.update(zip(node.outputs, self._node(node), strict=False))
+        return [self.value(value) for value in graph.outputs]
+
+    def tensors_of(self, graph: ir.Graph | ir.Function, arguments: Sequence[Lowered]) -> list[Tensor]:
+        results = self.graph(graph, arguments)
+        if not all(isinstance(result, Tensor) for result in results):
+            raise UnsupportedError("its body has a result that cannot be compiled")
+        return [result for result in results if isinstance(result, Tensor)]
+
+    def value(self, value: ir.Value) -> Lowered:
+        if value not in self.values:
+            if self._outer:
+                found = self._outer.value(value)
+                return self.capture(found, self._outer) if isinstance(found, Tensor) else found
             if value.const_value is None:
                 raise ModelError(f"the tensor {value.name!r} is used but never made; export the model again")
-            self.tensors[value] = self._constant(value.const_value)
-        return self.tensors[value]
+            try:
+                self.values[value] = self._constant(value.const_value)
+            except UnsupportedError as error:
+                self.values[value] = Foreign(str(error))
+        return self.values[value]
 
     def _constant(self, tensor: ir.TensorProtocol) -> Tensor:
         dtype = dtype_of(tensor.dtype)
@@ -72,33 +113,42 @@ class Lowering:
         except ValueError as error:
             raise ModelError(f"the data of {tensor.name!r} is damaged ({error}); export the model again") from error
 
-    def _visit(self, node: ir.Node, opsets: Mapping[str, int], shown: ir.Node) -> None:
-        given = [value if value and value.name != "" else None for value in node.inputs]
-        inputs = [self.tensor(value) if value else None for value in given]
-        if any(value and tensor is None for value, tensor in zip(given, inputs, strict=True)):
-            if qualified(node) not in (*OPERATORS, "If"):
-                defining_schema(node, opsets)  # so that one error names every unknown operator
-            self.tensors.update(dict.fromkeys(node.outputs))
-            return
-        if qualified(node) == "If":
-            results = self._branch(node, inputs[0], opsets)
-        elif qualified(node) in OPERATORS:
-            results = self._apply(node, inputs, opsets, shown)
-        else:
-            function = expansion_of(node, inputs, opsets)
-            self.tensors.update(zip(function.inputs, inputs, strict=False))
-            results = self.graph(function, {**opsets, **function.opset_imports}, shown)
-        self.tensors.update(zip(node.outputs, results, strict=False))
+    def _node(self, node: ir.Node) -> Sequence[Lowered]:
+        is_lost = any(self.value(value) is None for value in reads(node))
+        try:
+            if not is_lost:
+                return self._compile(node)
+            if qualified(node) not in OPERATORS | CONTROL and node.domain != "com.microsoft":
+                schema_of(node, self.opsets)  # so that one error names every unknown operator
+        except UnsupportedError as error:
+            if self._expanding:
+                raise
+            self.reasons[node] = str(error)
+            try:
+                if not is_lost:
+                    return fall_back(self, node, self.opsets)
+                self.refused[node] = str(error)
+            except UnsupportedError as second:
+                self.refused[node] = f"{error}, and {second}"
+        return [None] * len(node.outputs)
 
-    def _branch(self, node: ir.Node, condition: Any, opsets: Mapping[str, int]) -> list[Any]:
-        taken = is_true(condition)
-        if taken is None:
-            raise UnsupportedError("its condition is known only when the model runs")
-        return self.graph(node.attributes["then_branch" if taken else "else_branch"].as_graph(), opsets)
+    def _compile(self, node: ir.Node) -> Sequence[Lowered]:
+        inputs: list[Any] = [self.value(value) if value and value.name else None for value in node.inputs]
+        if foreign := next((given for given in inputs if isinstance(given, Foreign)), None):
+            raise UnsupportedError(foreign.reason)
+        kind = qualified(node)
+        if kind in OPERATORS or kind in CONTROL:
+            return self._apply(OPERATORS.get(kind) or functools.partial(CONTROL[kind], self), node, inputs)
+        function, before = expansion_of(node, inputs, self.opsets), (self._expanding, self.opsets)
+        self._expanding, self.opsets = self._expanding or node, {**self.opsets, **function.opset_imports}
+        try:
+            return self.tensors_of(function, inputs)
+        finally:
+            self._expanding, self.opsets = before
 
-    def _apply(self, node: ir.Node, inputs: list[Tensor | None], opsets: Mapping[str, int], shown: ir.Node) -> Sequence[Tensor]:
-        function, label = OPERATORS[qualified(node)], f"{shown.op_type} node {name_of(shown)!r}"
-        context = Node(label, node.op_type, opsets.get(node.domain, 1), [bool(v.name) for v in node.outputs], self.requirements)
+    def _apply(self, function: Callable[..., Any], node: ir.Node, inputs: list[Tensor | None]) -> Sequence[Lowered]:
+        shown = self._expanding or node
+        context = self.context(f"{shown.op_type} node {name_of(shown)!r}", node)
         attributes = {
             name: self._constant(attribute.value) if attribute.type == ir.AttributeType.TENSOR else attribute.value
             for name, attribute in node.attributes.items()
@@ -111,43 +161,23 @@ class Lowering:
             raise UnsupportedError(f"this form of it is not known ({error})") from None
         try:
             results = function(context, *inputs, **attributes)
-        except UnsupportedError:
-            raise
         except (ModelError, AssertionError, AttributeError, ArithmeticError, LookupError, TypeError, ValueError) as error:
+            if isinstance(error, UnsupportedError) or (isinstance(error, ModelError) and error.__cause__):
+                raise
             # Operators trust the ONNX specification, so a node that breaks it fails in one of these ways.
             reason = error if isinstance(error, ModelError) else f"it is malformed ({type(error).__name__}: {error})"
             shapes = ", ".join(f"{x.dtype.name}{list(x.shape)}" for x in inputs if x)
-            raise ModelError(f"{label} with inputs {shapes}: {reason}. Check the model and the shapes given") from error
+            raise ModelError(f"{context.label} with inputs {shapes}: {reason}. Check the model and the shapes given") from error
         results = [results] if isinstance(results, Tensor) else results
         _credit(results, name_of(shown))
         return results
 
 
-def _needed(graph: ir.Graph | ir.Function) -> list[ir.Node]:
-    live, nodes = set(graph.outputs), []
-    for node in reversed(graph):
-        if not live.isdisjoint(node.outputs):
-            nodes.append(node)
-            inner = [g for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH for g in [a.as_graph()]]
-            readers = [node, *(reader for g in inner for reader in g.all_nodes())]
-            live.update(value for reader in readers for value in reader.inputs if value)
-            live.update(value for g in inner for sub in (g, *g.subgraphs()) for value in sub.outputs)
-    return nodes[::-1]
-
-
-def _credit(results: Sequence[Tensor], name: str) -> None:
+def _credit(results: Sequence[Lowered], name: str) -> None:
     """Marks the tensors that one node added."""
-    pending = list(results)
+    pending = [result for result in results if isinstance(result, Tensor)]
     while pending:
         tensor = pending.pop()
         if tensor.inputs and not tensor.origins:
             tensor.origins = (name,)
             pending.extend(tensor.inputs)
-
-
-def _refusal(refused: list[tuple[ir.Node, str]]) -> str:
-    groups = collections.defaultdict(list)
-    for node, reason in refused:
-        groups[qualified(node), reason].append(repr(name_of(node)))
-    lines = [f"  {kind} {', '.join(names)}: {reason}" for (kind, reason), names in groups.items()]
-    return "\n".join(["these nodes cannot be compiled; replace them, or cut the graph with inputs= and outputs=:", *lines])

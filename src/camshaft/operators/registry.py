@@ -12,13 +12,16 @@ import numpy as np
 
 from camshaft.errors import ModelError, UnsupportedError
 from camshaft.graph import extents
-from camshaft.graph.compose import generate, known_extents, stretched
-from camshaft.graph.extents import Compound, Extent, Shape, as_atom, at_most
+from camshaft.graph.compose import element_of, generate, known_extents, listed, reshape, stretched
+from camshaft.graph.extents import LARGEST_SIZE, Compound, Extent, Shape, as_atom, at_most
 from camshaft.graph.indexing import concrete, is_static
-from camshaft.graph.scalars import DType, Scalar
+from camshaft.graph.scalars import INT64, DType, Scalar
 from camshaft.graph.tensor import Requirement, Tensor
+from camshaft.operators.inputs import Inputs
+from camshaft.operators.scopes import HostOp, Scope
+from camshaft.runtime.program import Measure
 
-Integers: TypeAlias = Tensor | Sequence[int]
+Integers: TypeAlias = Tensor | Sequence[Extent]
 F = TypeVar("F", bound=Callable[..., Any])
 
 OPERATORS: dict[str, Callable[..., Tensor | Sequence[Tensor]]] = {}
@@ -40,7 +43,8 @@ class Node:
     op_type: str
     opset: int
     wanted: Sequence[bool]  # for each output, whether the model gave it a name
-    requirements: list[Requirement]
+    scope: Scope
+    inputs: Inputs
 
     def require(self, surplus: Extent, message: str, *quoted: Extent) -> None:
         """`surplus` must not be negative: checked now if possible, otherwise for each call."""
@@ -48,13 +52,29 @@ class Node:
             raise ModelError(message.format(*quoted))
         if not at_most(0, surplus):
             label = self.label.replace("{", "{{").replace("}", "}}")
-            self.requirements.append(Requirement(surplus, f"{label}: {message}", quoted))
+            self.scope.requirements.append(Requirement(surplus, f"{label}: {message}", quoted))
 
     def same(self, first: Extent, second: Extent, what: str) -> Extent:
         """The plainer of two extents that must be equal."""
         for surplus in first - second, second - first:
             self.require(surplus, what + " must be equal, but are {} and {}", first, second)
         return min(first, second, key=lambda extent: (not isinstance(extent, int), len(str(extent))))
+
+    def sizes(self, given: Integers, signed: bool = False) -> list[Extent]:
+        """Integers as extents. Those that depend on data are read back when the engine runs, which ends a segment."""
+        if not isinstance(given, Tensor):
+            return list(given)
+        if (found := known_extents(given)) is not None:
+            return found
+        if not is_static(given.shape):
+            raise UnsupportedError("the rank of its result depends on the data")
+        flat = reshape(given, [given.size])
+        known = [element_of(flat, (at,)).to(INT64).extent for at in range(*concrete(flat.shape))]
+        measured = [self.inputs.new_data_size(-LARGEST_SIZE if signed else 0) for _ in known]
+        sizes = [size.value if extent is None else extent for extent, size in zip(known, measured, strict=True)]
+        unknown = generate(flat.shape, lambda i: listed([e is None for e in known], flat.shape)[i] * flat[i].to(INT64))
+        self.scope.hosts.append(HostOp(self.label, Measure(tuple(measured)), [unknown], sizes=measured))
+        return sizes
 
     def broadcast(self, *shapes: Shape) -> Shape:
         rank = max(map(len, shapes))
@@ -82,24 +102,22 @@ def _is_capped(size: Extent, others: list[Extent]) -> bool:
     return any(other in atom.args and all(a == other or at_most(2, a) for a in atom.args) for other in others)
 
 
+def affordable(comparisons: Extent) -> None:
+    """For operators whose work grows as a square. An open size gets the benefit of the doubt."""
+    if at_most(1 << 28, comparisons):
+        raise UnsupportedError("it is too large for a kernel that compares every pair")
+
+
 def dimension(axis: int, rank: int) -> int:
     if not -rank <= axis < rank:
         raise ModelError(f"axis {axis} does not exist in a tensor of rank {rank}")
     return axis % rank
 
 
-def sizes_of(given: Integers, what: str) -> list[Extent]:
-    """Integers that may depend on the engine's sizes, but not on its data."""
-    found = known_extents(given) if isinstance(given, Tensor) else list(given)
-    if found is None:
-        raise UnsupportedError(f"its {what} depends on the data")
-    return list(found)
-
-
 def integers_of(given: Integers, what: str) -> tuple[int, ...]:
-    found = sizes_of(given, what)
-    if not is_static(found):
-        raise UnsupportedError(f"its {what} must be fixed; give the inputs fixed shapes")
+    found = known_extents(given) if isinstance(given, Tensor) else given
+    if found is None or not is_static(found):
+        raise UnsupportedError(f"its {what} is not fixed")
     return concrete(found)
 
 

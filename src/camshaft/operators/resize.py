@@ -16,7 +16,7 @@ from camshaft.graph.indexing import concrete, is_static
 from camshaft.graph.scalars import FLOAT32, INT64, TRUE, Scalar, apply, every, lift, literal, select
 from camshaft.graph.tensor import Tensor
 from camshaft.operators.elementwise import clamp
-from camshaft.operators.registry import Integers, Node, array_of, dimensions_of, operator, sizes_of
+from camshaft.operators.registry import Integers, Node, array_of, dimensions_of, operator
 
 Tap = tuple[Scalar, Scalar]  # a position and its weight
 
@@ -74,12 +74,16 @@ def _linear(stretch: Stretch, at: Scalar) -> list[Tap]:
     return [(stretch.inside(low), 1 - (at - low)), (stretch.inside(low + 1), at - low)]
 
 
+def cubic_weight(d: Scalar, a: float, is_near: bool) -> Scalar:
+    """Keys' kernel at a distance `d`, which is at most 1 for the two near taps."""
+    return ((a + 2) * d - (a + 3)) * d * d + 1 if is_near else ((a * d - 5 * a) * d + 8 * a) * d - 4 * a
+
+
 def _cubic(stretch: Stretch, at: Scalar, a: float, exclude_outside: int) -> list[Tap]:
     taps = []
     for offset in -1, 0, 1, 2:
         position = apply("floor", at) + offset
-        d = abs(at - position)
-        weight = ((a + 2) * d - (a + 3)) * d * d + 1 if offset in (0, 1) else ((a * d - 5 * a) * d + 8 * a) * d - 4 * a
+        weight = cubic_weight(abs(at - position), a, offset in (0, 1))
         is_counted = (position >= 0) & (position < stretch.old) if exclude_outside else TRUE
         taps.append((stretch.inside(position), select(is_counted, weight, 0)))
     total = functools.reduce(Scalar.__add__, [weight for _, weight in taps]) if exclude_outside else 1
@@ -93,11 +97,11 @@ def _scaled(size: Extent, scale: float) -> Extent:
     return size * ratio.numerator // ratio.denominator
 
 
-def _stretches(old: Shape, scales: Any, sizes: Integers | None, policy: str) -> list[tuple[Extent, Scalar]]:
+def _stretches(node: Node, old: Shape, scales: Any, sizes: Integers | None, policy: str) -> list[tuple[Extent, Scalar]]:
     if sizes is None or (isinstance(sizes, Tensor) and sizes.size == 0):
         factors = array_of(scales, "list of scales").tolist()
         return [(_scaled(size, factor), _real(factor)) for size, factor in zip(old, factors, strict=True)]
-    new = sizes_of(sizes, "list of sizes")
+    new = node.sizes(sizes)
     if policy == "stretch":
         return [(b, _real(1) if a == b else _real(b) / _real(a)) for a, b in zip(old, new, strict=True)]
     if not is_static([*old, *new]):
@@ -108,16 +112,16 @@ def _stretches(old: Shape, scales: Any, sizes: Integers | None, policy: str) -> 
 
 @operator("Upsample")
 def upsample(node: Node, x: Tensor, scales: Tensor | Sequence[float], *, mode: str = "nearest") -> Tensor:
-    return _resize(x, None, scales, None, mode=mode.removeprefix("bi"), coordinate_transformation_mode="asymmetric", nearest_mode="")
+    return _resize(node, x, None, scales, None, mode=mode.removeprefix("bi"), coordinate_transformation_mode="asymmetric", nearest_mode="")
 
 
 @operator("Resize")
 def resize(node: Node, x: Tensor, *inputs: Any, **attributes: Any) -> Tensor:
-    return upsample(node, x, *inputs, **attributes) if node.opset < 11 else _resize(x, *[*inputs, None, None, None][:3], **attributes)
+    return upsample(node, x, *inputs, **attributes) if node.opset < 11 else _resize(node, x, *[*inputs, None, None, None][:3], **attributes)
 
 
 def _resize(
-    x: Tensor, roi: Tensor | None, scales: Any, sizes: Tensor | None,
+    node: Node, x: Tensor, roi: Tensor | None, scales: Any, sizes: Tensor | None,
     *, mode: str = "nearest", coordinate_transformation_mode: str = "half_pixel", nearest_mode: str = "round_prefer_floor",
     cubic_coeff_a: float = -0.75, exclude_outside: int = 0, extrapolation_value: float = 0.0, antialias: int = 0,
     axes: list[int] | None = None, keep_aspect_ratio_policy: str = "stretch",
@@ -127,7 +131,7 @@ def _resize(
     chosen = list(range(x.rank)) if axes is None else dimensions_of(axes, x.rank)
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
     regions = array_of(roi, "region").reshape(2, -1).T.tolist() if crops and roi else [(0, 1)] * len(chosen)
-    targets = _stretches(tuple(x.shape[d] for d in chosen), scales, sizes, keep_aspect_ratio_policy)
+    targets = _stretches(node, tuple(x.shape[d] for d in chosen), scales, sizes, keep_aspect_ratio_policy)
     stretches = {
         d: Stretch(x.shape[d], new, scale, (region[0], region[1]))
         for d, (new, scale), region in zip(chosen, targets, regions, strict=True)

@@ -1,5 +1,6 @@
 """Operators that create tensors, measure them or rearrange their elements."""
 
+import functools
 import itertools
 from typing import Any
 
@@ -10,18 +11,16 @@ from camshaft.graph import compose
 from camshaft.graph.compose import constant, generate, known_extents, listed, narrow, view
 from camshaft.graph.extents import Extent, at_most, ceil_divide, maximum, minimum, product, total
 from camshaft.graph.indexing import axes, replaced
-from camshaft.graph.scalars import INT64, lift, literal
+from camshaft.graph.scalars import FLOAT64, INT64, Scalar, apply, lift, select
 from camshaft.graph.tensor import Tensor
 from camshaft.operators.registry import (
     Integers,
     Node,
-    array_of,
     dimension,
     dimensions_of,
     integers_of,
     only,
     operator,
-    sizes_of,
 )
 from camshaft.operators.types import dtype_of
 
@@ -39,7 +38,7 @@ def constant_value(node: Node, **attributes: Any) -> Tensor:
 @operator("ConstantOfShape")
 def constant_of_shape(node: Node, shape: Tensor, *, value: Tensor | None = None) -> Tensor:
     fill = value or constant(np.float32(0))
-    sizes = sizes_of(shape, "shape")
+    sizes = node.sizes(shape)
     node.require(minimum(0, *sizes), "a size is negative")
     return generate(sizes, lambda _: only(fill), fill.dtype)
 
@@ -52,17 +51,16 @@ def eye_like(node: Node, x: Tensor, *, dtype: int | None = None, k: int = 0) -> 
 
 @operator("Range")
 def number_range(node: Node, start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
-    first, step = only(start), array_of(delta, "step").item()
-    if step == 0:
+    first, step = only(start), only(delta)
+    ends = [known_extents(x) if x.dtype.kind != "f" or x.array is None or x.array.item() % 1 == 0 else None for x in (start, limit, delta)]
+    if step.op == "literal" and step.value == 0:
         raise ModelError("its step is 0")
-    if start.array is not None and limit.array is not None:
-        count: Extent = int(np.ceil((limit.array.item() - start.array.item()) / step))
-    elif step == int(step) and (start.dtype.kind != "f" or start.array is None or start.array.item() % 1 == 0):
-        distance = sizes_of(limit, "limit")[0] - sizes_of(start, "start")[0]
-        count = ceil_divide(distance if step > 0 else -distance, abs(int(step)))
+    if ends[0] and ends[1] and ends[2] and isinstance(ends[2][0], int):
+        count = maximum(ceil_divide((ends[1][0] - ends[0][0]) * (1 if ends[2][0] > 0 else -1), abs(ends[2][0])), 0)
     else:
-        raise UnsupportedError("it counts in fractions up to a limit that is not fixed")
-    return generate([maximum(count, 0)], lambda i: first + lift(i[0], first.dtype) * literal(step, first.dtype), start.dtype)
+        steps = apply("ceil", (only(limit).to(FLOAT64) - first.to(FLOAT64)) / step.to(FLOAT64))
+        (count,) = node.sizes(generate((), lambda _: apply("max", steps, 0).to(INT64)))
+    return generate([count], lambda i: first + lift(i[0], first.dtype) * step, start.dtype)
 
 
 @operator("Shape")
@@ -77,7 +75,7 @@ def size_of(node: Node, x: Tensor) -> Tensor:
 
 @operator("Reshape")
 def reshape(node: Node, x: Tensor, shape: Integers, *, allowzero: int = 0) -> Tensor:
-    asked = sizes_of(shape, "shape")
+    asked = node.sizes(shape) if not isinstance(shape, Tensor) or known_extents(shape) is not None else _resolved(node, x, shape, allowzero)
     new = [x.shape[at] if extent == 0 and not allowzero else extent for at, extent in enumerate(asked)]
     if -1 in new:
         rest = product(extent for extent in new if extent != -1)
@@ -86,6 +84,16 @@ def reshape(node: Node, x: Tensor, shape: Integers, *, allowzero: int = 0) -> Te
         raise ModelError(f"{asked} is not a valid shape")
     node.same(x.size, product(new), f"the numbers of elements in {list(x.shape)} and in the new shape {asked}")
     return compose.reshape(x, new)
+
+
+def _resolved(node: Node, x: Tensor, shape: Tensor, allowzero: int) -> list[Extent]:
+    """A shape that depends on data, with its 0 and -1 worked out before it is read back."""
+    (rank,) = integers_of(listed(shape.shape, (1,)), "rank")
+    asked = [compose.element_of(shape, (at,)) for at in range(rank)]
+    kept = [select(n.equals(0), x.shape[at], n) if not allowzero and at < x.rank else n for at, n in enumerate(asked)]
+    rest = functools.reduce(Scalar.__mul__, [select(n < 0, 1, n) for n in kept])
+    sizes = [n if n.extent is not None else select(n < 0, lift(x.size, INT64) / rest, n) for n in kept]
+    return [n.extent if n.extent is not None else node.sizes(generate((), lambda _, n=n: n))[0] for n in sizes]  # type: ignore[misc]
 
 
 @operator("Flatten")
@@ -123,12 +131,12 @@ def transpose(node: Node, x: Tensor, *, perm: list[int] | None = None) -> Tensor
 
 @operator("Expand")
 def expand(node: Node, x: Tensor, shape: Tensor) -> Tensor:
-    return compose.expand(x, node.broadcast(x.shape, tuple(sizes_of(shape, "shape"))))
+    return compose.expand(x, node.broadcast(x.shape, tuple(node.sizes(shape))))
 
 
 @operator("Tile")
 def tile(node: Node, x: Tensor, repeats: Tensor) -> Tensor:
-    counts = sizes_of(repeats, "list of repeats")
+    counts = node.sizes(repeats)
     shape = [extent * count for extent, count in zip(x.shape, counts, strict=True)]
     return view(x, shape, [at % extent if extent != 0 else 0 for at, extent in zip(axes(shape), x.shape, strict=True)])
 
@@ -148,7 +156,7 @@ def concat(node: Node, *parts: Tensor, axis: int) -> Tensor:
 @operator("Split")
 def split(node: Node, x: Tensor, split: Integers | None = None, *, axis: int = 0, num_outputs: int = 0) -> list[Tensor]:
     at, count = dimension(axis, x.rank), len(node.wanted)
-    sizes = [] if split is None else sizes_of(split, "list of sizes")
+    sizes = [] if split is None else node.sizes(split)
     if not sizes:
         each = ceil_divide(x.shape[at], count)
         sizes = [each] * (count - 1) + [x.shape[at] - each * (count - 1)]
@@ -162,7 +170,7 @@ def split(node: Node, x: Tensor, split: Integers | None = None, *, axis: int = 0
 def slice_(
     node: Node, x: Tensor, starts: Integers, ends: Integers, axes: Integers | None = None, steps: Integers | None = None
 ) -> Tensor:
-    firsts, lasts = sizes_of(starts, "start"), sizes_of(ends, "end")
+    firsts, lasts = node.sizes(starts, signed=True), node.sizes(ends, signed=True)
     chosen = range(len(firsts)) if axes is None else dimensions_of(axes, x.rank)
     strides = [1] * len(firsts) if steps is None else integers_of(steps, "step")
     for at, start, end, step in zip(chosen, firsts, lasts, strides, strict=True):
@@ -200,9 +208,3 @@ def space_to_depth(node: Node, x: Tensor, *, blocksize: int, mode: str = "DCR") 
     order = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
     blocks = compose.transpose(compose.reshape(x, (n, c, h // b, b, w // b, b)), order)
     return compose.reshape(blocks, (n, c * b * b, h // b, w // b))
-
-
-def is_true(condition: Tensor) -> bool | None:
-    """The value of a one-element condition, if it is settled when the engine is built."""
-    found = known_extents(condition)
-    return bool(found[0]) if found and isinstance(found[0], int) else None

@@ -16,8 +16,6 @@ from camshaft.runtime.container import MAGIC
 from camshaft.runtime.files import mapped
 from camshaft.runtime.source import ModelSource
 
-OLDEST_OPSET = 7
-
 # How a file starts, and what to tell someone who took it for an ONNX model.
 OTHER_FILES = {
     b"version https://git-lfs": "is a Git LFS pointer, not the model; fetch it with `git lfs pull`",
@@ -60,8 +58,6 @@ def reread(source: ModelSource) -> Model:
     except (DecodeError, ir.serde.SerdeError, ir.passes.PassError, ValueError) as error:
         message = f"{source.name} cannot be parsed as ONNX: it is truncated, damaged or in another format"
         raise ModelError(f"{message}; download or export it again") from error
-    if (opset := model.opset_imports.get("", OLDEST_OPSET)) < OLDEST_OPSET:
-        raise UnsupportedError(f"{source.name} has opset {opset}; raise it to {OLDEST_OPSET} with onnx.version_converter")
     return Model(model, source)
 
 

@@ -6,10 +6,13 @@ from typing import Any
 import numpy as np
 
 from camshaft.errors import InputError
+from camshaft.graph.extents import Size, variables
 from camshaft.graph.indexing import concrete
-from camshaft.runtime.device import Device, Schedule
+from camshaft.runtime.device import Device, Memory
 from camshaft.runtime.dlpack import DeviceArray, array_at
+from camshaft.runtime.program import Port
 from camshaft.runtime.segment import Frame, LoadedSegment, Sizes, byte_size
+from camshaft.runtime.steps import LoadedBody
 
 GPU_ALIGNMENT = 16
 
@@ -17,41 +20,45 @@ GPU_ALIGNMENT = 16
 class BoundCall:
     """Owns its outputs and its working memory, so several can run at once on several streams."""
 
-    def __init__(self, steps: Sequence[LoadedSegment], inputs: dict[str, Any], sizes: Sizes) -> None:
-        (self._step,) = steps
-        segment, device = self._step.segment, self._step.device
-        self._inputs = inputs
+    def __init__(self, body: LoadedBody, outputs: Sequence[Port], device: Device, inputs: dict[str, Any], sizes: Sizes) -> None:
+        self._body, self._device, self._inputs, self._sizes, self._stream = body, device, inputs, sizes, 0
         addresses = {name: _address_of(name, array, device) for name, array in inputs.items()}
-        arena = device.allocate(self._step.arena_size(sizes))
-        results = [device.allocate(byte_size(port, sizes)) for port in segment.outputs]
-        ports = [addresses[port.name] for port in segment.inputs] + [memory.address for memory in results]
-        self._frame = self._step.frame(sizes, ports, arena)
-        self._stream = 0
-        self.outputs: dict[str, Any] = {}
-        for port, memory in zip(segment.outputs, results, strict=True):
-            place = (memory.address, concrete(port.shape, sizes), port.dtype)
-            is_host = device.kind == "cpu"
-            self.outputs[port.name] = array_at(*place, owner=memory) if is_host else DeviceArray(*place, device.ordinal, memory)
-
-    @property
-    def frames(self) -> list[Frame]:
-        return [self._frame]
-
-    @property
-    def schedule(self) -> Schedule:
-        return self._frame.schedule
+        for port in outputs:
+            if any(isinstance(v, Size) and v.number not in sizes for extent in port.shape for v in variables(extent)):
+                raise InputError(f"the size of the output {port.name!r} depends on the data, so it cannot be bound; use run")
+        only = body.steps[0] if len(body.steps) == 1 and isinstance(body.steps[0], LoadedSegment) else None
+        arena = device.allocate(only.arena_size(sizes) if only else 0)
+        self._results = [device.allocate(byte_size(port, sizes)) for port in outputs]
+        self.outputs = {port.name: _exposed(memory, port, sizes, device) for port, memory in zip(outputs, self._results, strict=True)}
+        self.frame: Frame | None = None  # an engine with host steps has none
+        if only:
+            addresses |= {name: memory.address for name, memory in zip(body.body.results, self._results, strict=True)}
+            self.frame = only.frame(sizes, [addresses[port.name] for port in only.segment.inputs + only.segment.outputs], arena)
 
     def enqueue(self, stream: int = 0) -> None:
-        """Starts the call on a CUDA stream and returns at once. On a CPU, it runs to its end."""
+        """Starts the call on a CUDA stream and returns at once. On a CPU, or with host steps, it runs to its end."""
         self._stream = stream
-        self.schedule.enqueue(stream)
-        if self._step.device.kind == "cpu":
-            self.schedule.check()
+        if self.frame is None:
+            self._device.wait(stream)
+            for array, memory in zip(self._body(list(self._inputs.values()), dict(self._sizes)), self._results, strict=True):
+                self._device.copy(memory.address, array.ctypes.data, memory.size)
+            return
+        self.frame.schedule.enqueue(stream)
+        if self._device.kind == "cpu":
+            self.frame.schedule.check()
 
     def wait(self) -> None:
         """Blocks until the last `enqueue` is done. Raises if any since the last wait met a bad index."""
-        self.schedule.wait(self._stream)
-        self.schedule.check()
+        self._device.wait(self._stream)
+        if self.frame:
+            self.frame.schedule.check()
+
+
+def _exposed(memory: Memory, port: Port, sizes: Sizes, device: Device) -> Any:
+    shape = concrete(port.shape, sizes)
+    if device.kind == "cpu":
+        return array_at(memory.address, shape, port.dtype, owner=memory)
+    return DeviceArray(memory.address, shape, port.dtype, device.ordinal, memory)
 
 
 def _address_of(name: str, array: np.ndarray | DeviceArray, device: Device) -> int:

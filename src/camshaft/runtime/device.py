@@ -46,9 +46,6 @@ class Schedule(ABC):
     def enqueue(self, stream: int = 0) -> None: ...
 
     @abstractmethod
-    def wait(self, stream: int = 0) -> None: ...
-
-    @abstractmethod
     def take_status(self) -> int:
         """Clears the status word. If it was not 0, it is the number of a failed call plus 1."""
 
@@ -70,6 +67,10 @@ class Device(ABC):
 
     def objection(self, kernel: Kernel) -> str | None:
         """Why the kernel cannot run here, if it cannot."""
+        return None
+
+    def wait(self, stream: int = 0) -> None:
+        """Blocks until all that was enqueued on the stream is done. A CPU has done it already."""
         return None
 
     @abstractmethod

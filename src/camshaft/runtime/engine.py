@@ -13,9 +13,9 @@ from camshaft.runtime.bound import BoundCall
 from camshaft.runtime.device import Device
 from camshaft.runtime.program import Program
 from camshaft.runtime.report import Report
-from camshaft.runtime.segment import LoadedSegment
 from camshaft.runtime.signature import Signature
 from camshaft.runtime.source import ModelSource
+from camshaft.runtime.steps import LoadedBody
 
 
 class Engine:
@@ -29,22 +29,27 @@ class Engine:
         self.program, self.report, self.device = program, report, device
         self._target, self._source, self._options = target, source, options
         self._signature = Signature(program)
-        self._steps = [LoadedSegment(step, device) for step in program.steps]
+        self._results = [(port.name, result) for port, result in zip(program.outputs, program.body.results, strict=True)]
+        self.body = LoadedBody(program.body, device)
 
     def accept(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The inputs as arrays. Raises what `run` would if their names, types or shapes are wrong."""
         return self._signature.accept(inputs)[0]
 
+    def sizes(self, inputs: Mapping[str, Any]) -> dict[int, int]:
+        """The open sizes that the inputs imply, by number."""
+        return self._signature.accept(inputs)[1]
+
     def run(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
         """Takes NumPy arrays or DLPack tensors and returns new arrays. Safe from several threads."""
         values, sizes = self._signature.accept(inputs)
-        for step in self._steps:
+        for step in self.body.steps:
             step.run(values, sizes)
-        return {info.name: values[port.name] for info, port in zip(self.outputs, self.program.outputs, strict=True)}
+        return {name: values[result] for name, result in self._results}
 
     def bind(self, inputs: Mapping[str, Any]) -> BoundCall:
         """Prepares a call that reads these very tensors each time, without copies."""
-        return BoundCall(self._steps, *self._signature.accept(inputs))
+        return BoundCall(self.body, self.program.outputs, self.device, *self._signature.accept(inputs))
 
     def save(self, path: str | os.PathLike[str], *, source: bool = True) -> None:
         """With `source`, the file also holds the model, so that other machines can rebuild it."""

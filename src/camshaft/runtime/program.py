@@ -20,6 +20,7 @@ class Port:
     name: str
     dtype: DType
     shape: Shape
+    binds: tuple[int, ...] = ()  # the sizes that take their values from it
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,8 @@ class Segment:
     outputs: tuple[Port, ...]
     constants: tuple[np.ndarray, ...]
     plans: tuple[Plan, ...]
-    requirements: tuple[Requirement, ...] = ()
+    requirements: tuple[Requirement, ...]
+    sizes: tuple[int, ...]  # the numbers of those that it depends on
 
     def plan_for(self, sizes: Mapping[int, int]) -> Plan:
         """The one that was tuned for the nearest amount of work."""
@@ -112,16 +114,69 @@ class Segment:
         return min(self.plans, key=distance)
 
 
-Step = Segment
+@dataclass(frozen=True)
+class Measure:
+    """Takes the elements of its input as sizes."""
+
+    sizes: tuple[Size, ...]
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """Has ONNX Runtime run a model, whose inputs are named `feeds`."""
+
+    model: bytes
+    feeds: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Branch:
+    """Passes its other inputs to its first body if its first input is true, otherwise to the second."""
+
+
+@dataclass(frozen=True)
+class Loop:
+    """As in ONNX, with what the body reads from outside as further inputs."""
+
+    carried: int
+
+
+@dataclass(frozen=True)
+class Refusal:
+    reason: str
+
+
+Work = Measure | Fallback | Branch | Loop | Refusal
+
+
+@dataclass(frozen=True)
+class HostStep:
+    name: str
+    work: Work
+    inputs: tuple[str, ...]
+    outputs: tuple[Port, ...]
+    bodies: tuple["Body", ...]
+
+
+@dataclass(frozen=True)
+class Body:
+    """Steps pass their values on by name."""
+
+    inputs: tuple[Port, ...]
+    steps: tuple[Segment | HostStep, ...]
+    results: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class Program:
-    inputs: tuple[Port, ...]
-    outputs: tuple[Port, ...]
-    steps: tuple[Step, ...]
+    body: Body
+    outputs: tuple[Port, ...]  # the body's results, under the model's names
     labels: tuple[str, ...] = ()  # of the open sizes
     usual: tuple[int, ...] = ()  # the sizes that the kernels were tuned for
+
+    @property
+    def inputs(self) -> tuple[Port, ...]:
+        return self.body.inputs
 
     def describe(self, port: Port) -> TensorInfo:
         return TensorInfo(port.name, port.dtype, shown_shape(port.shape, self.labels))

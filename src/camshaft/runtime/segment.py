@@ -120,7 +120,7 @@ class Caller(ABC):
         self._frames: OrderedDict[tuple[Any, ...], Frame] = OrderedDict()
 
     def run(self, inputs: Sequence[Any], sizes: Sizes) -> list[Any]:
-        key = tuple(sizes.items())
+        key = tuple([sizes[number] for number in self.segment.sizes])
         if key not in self._frames:
             self._frames[key] = self.prepare(sizes)
             if len(self._frames) > REMEMBERED_SHAPES:

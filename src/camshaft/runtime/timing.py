@@ -1,5 +1,6 @@
 """Times an engine's kernels alone, with its inputs already on the device."""
 
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,7 +22,25 @@ def bind_copies(engine: Engine, inputs: Mapping[str, Any]) -> BoundCall:
 
 def compute_seconds(engine: Engine, inputs: Mapping[str, Any], duration: float) -> list[float]:
     """The time of each of at least three runs, which take about `duration` together."""
+    if len(engine.body.steps) > 1:
+        runs = _runs(duration, sum(seconds_by_step(engine, inputs)))
+        return [sum(seconds_by_step(engine, inputs)) for _ in range(runs)]
     call = bind_copies(engine, inputs)
-    first = engine.device.seconds([call.schedule] * 2)[-1]
+    assert call.frame
+    first = engine.device.seconds([call.frame.schedule] * 2)[-1]
     call.wait()
-    return engine.device.seconds([call.schedule] * min(max(int(duration / max(first, 1e-6)), 3), 20_000))
+    return engine.device.seconds([call.frame.schedule] * _runs(duration, first))
+
+
+def _runs(duration: float, each: float) -> int:
+    return min(max(int(duration / max(each, 1e-6)), 3), 20_000)
+
+
+def seconds_by_step(engine: Engine, inputs: Mapping[str, Any]) -> list[float]:
+    """For an engine with host steps, whose copies are part of its work."""
+    values, sizes, times = engine.accept(inputs), engine.sizes(inputs), []
+    for step in engine.body.steps:
+        began = time.perf_counter()
+        step.run(values, sizes)
+        times.append(time.perf_counter() - began)
+    return times

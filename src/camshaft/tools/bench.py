@@ -12,11 +12,13 @@ from camshaft.errors import OptionError
 from camshaft.graph.extents import evaluate
 from camshaft.graph.indexing import concrete
 from camshaft.runtime.engine import Engine
-from camshaft.runtime.program import Port, sizes_in
-from camshaft.runtime.timing import bind_copies, compute_seconds
+from camshaft.runtime.program import HostStep, Port, sizes_in
+from camshaft.runtime.timing import bind_copies, compute_seconds, seconds_by_step
 
-# A multiprocessor's share of what an H100 was measured to do, by precision; then its memory and a launch.
-H100 = {"fp16": 790e12 / 132, "tf32": 395e12 / 132, "fp32": 395e12 / 3 / 132}, 3e12, 2e-6
+# What an H100 does in a second at best. Float32 takes three TF32 products.
+H100_OPERATIONS = {"fp16": 790e12, "tf32": 790e12 / 2, "fp32": 790e12 / 6}
+H100_BYTES = 3e12
+H100_LAUNCH = 1e-6  # seconds for the shortest kernel, overlapped with its neighbours
 
 
 @dataclass(frozen=True)
@@ -42,9 +44,9 @@ class LayerTime:
     kind: str
     tactic: str
     ms: float
-    floor_ms: float | None  # the larger of its arithmetic and its traffic at the device's peak, if that is known
-    gflops: float
-    gigabytes_per_second: float
+    floor_ms: float | None = None  # the larger of its arithmetic and its traffic at the device's peak, if that is known
+    gflops: float = 0.0
+    gigabytes_per_second: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -78,21 +80,31 @@ def measure(engine: Engine, inputs: Mapping[str, Any], duration: float = 2.0) ->
         calls.append(time.perf_counter() - began)
     latency, compute = Spread.of(calls), Spread.of(compute_seconds(engine, arrays, duration / 2))
     shapes = {name: tuple(array.shape) for name, array in arrays.items()}
+    layers = (_layers if len(engine.body.steps) == 1 else _steps)(engine, arrays)
     copying = max(latency.median - compute.median, 0)
-    return Measurement(engine.device.name, shapes, len(calls), latency, compute, copying, 1e3 / latency.mean, _layers(engine, arrays))
+    return Measurement(engine.device.name, shapes, len(calls), latency, compute, copying, 1e3 / latency.mean, layers)
+
+
+def _steps(engine: Engine, inputs: Mapping[str, Any]) -> list[LayerTime]:
+    """An engine with host steps is timed by step."""
+    times, found = np.median([seconds_by_step(engine, inputs) for _ in range(7)], axis=0), []
+    for step, seconds in zip(engine.program.body.steps, times.tolist(), strict=True):
+        if isinstance(step, HostStep):
+            found.append(LayerTime(step.name, type(step.work).__name__, "on the host", 1e3 * seconds))
+        elif launches := step.plans[0].launches:
+            found.append(LayerTime(f"{launches[0].name} to {launches[-1].name}", "Segment", f"{len(launches)} layers", 1e3 * seconds))
+    return found
 
 
 def _layers(engine: Engine, inputs: Mapping[str, Any]) -> list[LayerTime]:
     call, found = bind_copies(engine, inputs), []
     call.enqueue()
     call.wait()
-    for frame in call.frames:
-        for launch, each, seconds in zip(frame.launches, frame.schedule.calls, engine.device.seconds_by_call(frame.schedule, 7), strict=True):
-            operations, traffic = (evaluate(count, each.sizes) for count in (launch.operations, launch.traffic))
-            floor = None
-            if "H100" in engine.device.name:
-                rates, bandwidth, start = H100
-                floor = 1e3 * max(operations / rates[engine.report.precision] / engine.device.units, traffic / bandwidth, start)
-            seconds = max(seconds, 1e-9)
-            found.append(LayerTime(launch.name, launch.kind, launch.tactic, 1e3 * seconds, floor, operations / seconds / 1e9, traffic / seconds / 1e9))
+    assert call.frame
+    for launch, seconds in zip(call.frame.launches, engine.device.seconds_by_call(call.frame.schedule, 7), strict=True):
+        operations, traffic = (evaluate(count, engine.sizes(inputs)) for count in (launch.operations, launch.traffic))
+        floor, seconds = None, max(seconds, 1e-9)
+        if "H100" in engine.device.name:
+            floor = 1e3 * max(operations / H100_OPERATIONS[engine.report.precision], traffic / H100_BYTES, H100_LAUNCH)
+        found.append(LayerTime(launch.name, launch.kind, launch.tactic, 1e3 * seconds, floor, operations / seconds / 1e9, traffic / seconds / 1e9))
     return found

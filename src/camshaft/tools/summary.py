@@ -9,8 +9,10 @@ from typing import Any
 import onnx_ir as ir
 
 from camshaft.errors import OptionError
+from camshaft.graph.tensor import Tensor
 from camshaft.operators.inputs import declare_inputs
-from camshaft.operators.lowering import Lowering, name_of, qualified
+from camshaft.operators.lowering import Lowering
+from camshaft.operators.naming import name_of, qualified
 from camshaft.readers import Model
 from camshaft.runtime.program import shown_shape
 
@@ -41,11 +43,11 @@ def summarize(model: Model, shapes: Mapping[str, Any]) -> ModelSummary:
         inputs = declare_inputs(model.inputs, shapes)
         lowering, labels = Lowering(model, inputs), inputs.labels
         lowering.run()
-    problems = dict(lowering.refused) if lowering else {}
+    problems = lowering.reasons | lowering.refused if lowering else {}
 
     def shown(value: ir.Value) -> str:
-        tensor = lowering.tensors.get(value) if lowering else None
-        return "?" if tensor is None else f"{tensor.dtype}[{', '.join(map(str, shown_shape(tensor.shape, labels)))}]"
+        tensor = lowering.values.get(value) if lowering else None
+        return "?" if not isinstance(tensor, Tensor) else f"{tensor.dtype}[{', '.join(map(str, shown_shape(tensor.shape, labels)))}]"
 
     rows, counted = [], {}
     for node in (node for node in graph if node.op_type != "Constant"):

@@ -51,9 +51,6 @@ class CpuSchedule(Schedule):
         if self.calls:
             POOL.run(self._job, self._threads)
 
-    def wait(self, stream: int = 0) -> None:
-        """`enqueue` has done it all."""
-
     def take_status(self) -> int:
         status, self.words[self._status] = self.words[self._status], 0
         return status

@@ -45,7 +45,7 @@ class CudaCaller(Caller):
         with self.device.entered:
             for given, (address, source, staged) in zip(inputs, frame.extra, strict=False):
                 if isinstance(given, DeviceArray) and given.strides is None:
-                    self.device.await_default_stream()  # DLPack has its producer finish before that stream goes on
+                    self.device.wait()  # DLPack has the producer finish before the default stream goes on
                     source = given.address
                 else:
                     np.copyto(staged, np.asarray(given))

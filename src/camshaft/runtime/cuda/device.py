@@ -117,9 +117,9 @@ class CudaDevice(Device):
                 transfer(to, source, size)
                 cuda.cuStreamSynchronize(0)
 
-    def await_default_stream(self) -> None:
+    def wait(self, stream: int = 0) -> None:
         with self.entered:
-            cuda.cuStreamSynchronize(0)
+            cuda.cuStreamSynchronize(stream)
 
     def schedule(self, calls: Sequence[Call], beside: Schedule | None = None) -> CudaSchedule:
         return CudaSchedule(calls, self, beside if isinstance(beside, CudaSchedule) else None)

@@ -59,10 +59,6 @@ class CudaSchedule(Schedule):
         with self._device.entered:
             cuda.cuGraphLaunch(self._graph.handle, stream)
 
-    def wait(self, stream: int = 0) -> None:
-        with self._device.entered:
-            cuda.cuStreamSynchronize(stream)
-
     def take_status(self) -> int:
         status, self._flag.value = self._flag.value, 0
         return status

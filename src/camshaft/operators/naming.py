@@ -1,0 +1,29 @@
+"""What a node is called, and what it reads."""
+
+import onnx_ir as ir
+
+
+def qualified(node: ir.Node) -> str:
+    return f"{node.domain}.{node.op_type}" if node.domain and node.domain != "ai.onnx.ml" else node.op_type
+
+
+def name_of(node: ir.Node) -> str:
+    return node.name or next((value.name for value in node.outputs if value.name), node.op_type)
+
+
+def reads(node: ir.Node) -> list[ir.Value]:
+    """Its inputs, and what its subgraphs take from outside."""
+    found = [value for value in node.inputs if value and value.name]
+    for graph in (a.as_graph() for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH):
+        own = {*graph.inputs, *graph.initializers.values(), *(value for inner in graph for value in inner.outputs)}
+        found += [value for value in [*(v for inner in graph for v in reads(inner)), *graph.outputs] if value not in own]
+    return found
+
+
+def needed(graph: ir.Graph | ir.Function) -> list[ir.Node]:
+    live, nodes = set(graph.outputs), []
+    for node in reversed(graph):
+        if not live.isdisjoint(node.outputs):
+            nodes.append(node)
+            live.update(reads(node))
+    return nodes[::-1]

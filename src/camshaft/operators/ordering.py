@@ -1,0 +1,115 @@
+"""Operators that count and rank: running sums, the largest elements, and those that are not zero."""
+
+import dataclasses
+
+from camshaft.graph.compose import cast, generate, reduce, reshape
+from camshaft.graph.extents import Shape, at_most, bounds, ceil_divide, product
+from camshaft.graph.indexing import dense_strides, replaced
+from camshaft.graph.scalars import BOOL, INT32, INT64, Scalar, apply, checked, lift, select
+from camshaft.graph.tensor import Tensor
+from camshaft.operators.reductions import PLANS, arg_extreme, reduced
+from camshaft.operators.registry import Integers, Node, affordable, dimension, dimensions_of, operator
+from camshaft.operators.shapes import slice_
+
+RUN = 32  # elements that a running total adds one by one
+
+
+def running(x: Tensor, at: int, combine: str = "add", exclusive: int = 0, levels: int = 4) -> Tensor:
+    """Within runs directly; across them by the running total of the runs' totals."""
+    size, nothing = x.shape[at], int(combine == "mul")
+    is_last = levels == 1 or at_most(size, 2 * RUN)
+
+    def term(i: Shape, r: Shape) -> Scalar:
+        position = r[0] if is_last else i[at] // RUN * RUN + r[0]
+        return select(lift(position + exclusive, INT64) <= i[at], x.padded(replaced(i, at, position), nothing), nothing)
+
+    near = reduce(x.shape, [size if is_last else RUN], combine, term, x.dtype if is_last else None)
+    if is_last:
+        return near
+    runs = replaced(x.shape, at, ceil_divide(size, RUN))
+    totals = reduce(runs, [RUN], combine, lambda i, r: x.padded(replaced(i, at, i[at] * RUN + r[0]), nothing))
+    before = running(totals, at, combine, 1, levels - 1)
+    return generate(x.shape, lambda i: apply(combine, before[replaced(i, at, i[at] // RUN)], near[i]), x.dtype)
+
+
+@operator("CumSum", "CumProd")
+def cumulative(node: Node, x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
+    (at,) = dimensions_of(axis, x.rank)
+
+    def turned(tensor: Tensor) -> Tensor:
+        return slice_(node, tensor, [-1], [-(2**63)], [at], [-1]) if reverse else tensor
+
+    return turned(running(turned(x), at, "add" if node.op_type == "CumSum" else "mul", exclusive))
+
+
+@operator("TopK")
+def top_k(node: Node, x: Tensor, k: Integers | int, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> list[Tensor]:
+    """An element's rank is the number of others ahead of it. A NaN counts as the largest."""
+    at, (count,) = dimension(axis, x.rank), node.sizes([k] if isinstance(k, int) else k)
+    size = x.shape[at]
+    node.require(size - count, "it asks for {} of {} elements", count, size)
+    affordable(x.size * size)
+
+    def is_ahead(i: Shape, r: Shape) -> Scalar:
+        mine, other = x[i], x[replaced(i, at, r[0])]
+        low, high = (mine, other) if largest else (other, mine)
+        wins, loses = ((a < b) | (a.equals(a) & ~b.equals(b)) for a, b in [(low, high), (high, low)])
+        return (wins | (~loses & (lift(r[0], INT64) < i[at]))).to(INT32)
+
+    ranks, shape = reduce(x.shape, [size], "add", is_ahead), replaced(x.shape, at, count)
+    found = reduce(shape, [size], "add", lambda i, r: select(ranks[replaced(i, at, r[0])].equals(i[at]), lift(r[0], INT32), 0))
+    return [generate(shape, lambda i: x[*i[:at], found[i].to(INT64), *i[at + 1 :]], x.dtype), cast(found, INT64)]
+
+
+def _positions_of(node: Node, flags: Tensor) -> Tensor:
+    """Where a vector is not zero: the n-th such place is found by bisection in the running count."""
+    marks = cast(cast(flags, BOOL), INT32)
+    (count,) = node.sizes(reduced(marks, [0], 1, PLANS["ReduceSum"]))
+    passed = running(marks, 0)
+
+    def place(i: Shape) -> Scalar:
+        position = lift(0, INT64)
+        for bit in reversed(range(min(int(bounds(flags.size)[1]).bit_length(), 31))):
+            position = select(passed.padded([position + (2**bit - 1)], 2**31 - 1) <= i[0], position + 2**bit, position)
+        return position
+
+    return generate([count], place)
+
+
+@operator("NonZero")
+def non_zero(node: Node, x: Tensor) -> Tensor:
+    shape, places = x.shape or (1,), _positions_of(node, reshape(x, [x.size]))
+
+    def coordinate(i: Shape) -> Scalar:
+        found = lift(0, INT64)
+        for at, (size, stride) in enumerate(zip(shape, dense_strides(shape), strict=True)):
+            found = select(lift(i[0], INT64).equals(at), apply("rem", places[i[1],] / stride, size), found)
+        return found
+
+    return generate([len(shape), places.size], coordinate)
+
+
+@operator("Compress")
+def compress(node: Node, x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor:
+    x, at = (reshape(x, [x.size]), 0) if axis is None else (x, dimension(axis, x.rank))
+    places = _positions_of(node, slice_(node, condition, [0], [x.shape[at]]))
+    return generate(replaced(x.shape, at, places.size), lambda i: x[*i[:at], places[i[at],], *i[at + 1 :]], x.dtype)
+
+
+@operator("ReverseSequence")
+def reverse_sequence(node: Node, x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0) -> Tensor:
+    node.same(lengths.size, x.shape[batch_axis], "the batch size and the number of lengths")
+
+    def element(i: Shape) -> Scalar:
+        length, step = checked(lengths[i[batch_axis],], x.shape[time_axis] + 1), lift(i[time_axis], INT64)
+        return x[*i[:time_axis], select(step < length, length - 1 - step, step), *i[time_axis + 1 :]]
+
+    return generate(x.shape, element, x.dtype)
+
+
+@operator("Hardmax")
+def hardmax(node: Node, x: Tensor, *, axis: int | None = None) -> Tensor:
+    at = dimension((1 if node.opset < 13 else -1) if axis is None else axis, x.rank)
+    rows = reshape(x, (*x.shape[:at], product(x.shape[at:]))) if node.opset < 13 else x
+    best = arg_extreme(dataclasses.replace(node, op_type="ArgMax"), rows, axis=at)
+    return reshape(generate(rows.shape, lambda i: best[replaced(i, at, 0)].equals(i[at]).to(x.dtype), x.dtype), x.shape)

@@ -1,0 +1,94 @@
+"""Runs a list of steps: segments, and between them what only the host can do."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from camshaft.errors import InputError
+from camshaft.graph.extents import LARGEST_SIZE, Size, as_atom, evaluate
+from camshaft.runtime.device import Device
+from camshaft.runtime.onnx_runtime import open_session
+from camshaft.runtime.program import Body, Branch, Fallback, HostStep, Loop, Measure, Port, Refusal, Segment
+from camshaft.runtime.segment import LoadedSegment, Sizes
+
+
+class Runnable(Protocol):
+    def run(self, values: dict[str, Any], sizes: Sizes) -> None:
+        """Adds its results to the values, and any sizes that it finds out."""
+
+
+class LoadedBody:
+    def __init__(self, body: Body, device: Device) -> None:
+        self.body = body
+        self.steps: list[Runnable] = [
+            LoadedSegment(step, device) if isinstance(step, Segment) else LoadedHostStep(step, device) for step in body.steps
+        ]
+
+    def __call__(self, arguments: Sequence[Any], sizes: Sizes) -> list[np.ndarray]:
+        values: dict[str, Any] = {}
+        _receive(self.body.inputs, arguments, values, sizes)
+        for step in self.steps:
+            step.run(values, sizes)
+        return [values[name] for name in self.body.results]
+
+
+def _receive(ports: Sequence[Port], arrays: Sequence[Any], values: dict[str, Any], sizes: Sizes) -> None:
+    """Kernels trust shapes, so each is checked here, or gives its value to a size that was open."""
+    for port, array in zip(ports, arrays, strict=True):
+        pairs = list(zip(port.shape, array.shape, strict=False))
+        sizes.update((atom.number, n) for extent, n in pairs if isinstance(atom := as_atom(extent), Size) and atom.number in port.binds)
+        if len(port.shape) != len(array.shape) or array.dtype != port.dtype or any(evaluate(e, sizes) != n for e, n in pairs):
+            found, expected = f"{array.dtype}{list(array.shape)}", f"{port.dtype}{list(port.shape)}"
+            raise InputError(f"a tensor inside the model is {found} on these inputs, but was compiled as {expected}")
+        values[port.name] = array
+
+
+class LoadedHostStep:
+    def __init__(self, step: HostStep, device: Device) -> None:
+        self.step, self._bodies = step, [LoadedBody(body, device) for body in step.bodies]
+        if isinstance(step.work, Fallback):
+            self._session = open_session(step.work.model, {}, optimized=True, threads=device.units if device.kind == "cpu" else 0)
+
+    def run(self, values: dict[str, Any], sizes: Sizes) -> None:
+        arguments = [np.asarray(values[name], order="C") for name in self.step.inputs]
+        results: Sequence[Any] = []
+        match self.step.work:
+            case Measure(measured):
+                self._measure(measured, arguments[0], sizes)
+            case Fallback(_, feeds):
+                try:
+                    results = self._session.run(None, dict(zip(feeds, arguments, strict=True)))
+                except Exception as error:  # its errors share no base class
+                    raise InputError(f"ONNX Runtime failed in {self.step.name} on these inputs: {error}") from error
+            case Branch():
+                results = self._bodies[0 if arguments[0].item() else 1](arguments[1:], sizes)
+            case Loop(carried):
+                results = self._loop(carried, arguments, sizes)
+            case Refusal(reason):
+                raise InputError(f"these inputs take a branch that cannot run at their shapes: {reason}")
+        _receive(self.step.outputs, results, values, sizes)
+
+    def _measure(self, measured: Sequence[Size], array: np.ndarray, sizes: Sizes) -> None:
+        for size, value in zip(measured, array.reshape(-1).tolist(), strict=True):
+            value = max(min(value, LARGEST_SIZE), -LARGEST_SIZE)  # as the end of a slice, any huge number does
+            if not size.low <= value <= size.high:
+                raise InputError(f"{self.step.name} is given {value} as a size on these inputs")
+            sizes[size.number] = value
+
+    def _loop(self, carried: int, arguments: list[np.ndarray], sizes: Sizes) -> list[np.ndarray]:
+        limit, goes_on, *state = arguments[: 2 + carried]
+        captured, gathered = arguments[2 + carried :], []
+        for turn in itertools.count():
+            if turn >= limit.item() or not goes_on.item():
+                break
+            goes_on, *results = self._bodies[0]([np.array(turn, np.int64), np.array(True), *state, *captured], sizes)
+            state = results[:carried]
+            gathered.append(results[carried:])
+        if not gathered:
+            unknown = dict.fromkeys((number for port in self.step.outputs for number in port.binds), 0)
+            return state + [np.empty([evaluate(e, sizes | unknown) for e in p.shape], p.dtype) for p in self.step.outputs[carried:]]
+        if any(len({array.shape for array in column}) > 1 for column in zip(*gathered, strict=True)):
+            raise InputError(f"{self.step.name} gathers results of different shapes on these inputs")
+        return state + [np.stack(column) for column in zip(*gathered, strict=True)]
