@@ -11,7 +11,9 @@ from camshaft.runtime.device import open_device
 
 _CACHE = tempfile.TemporaryDirectory()
 os.environ["CAMSHAFT_CACHE"] = _CACHE.name
-settings.register_profile("quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
 settings.load_profile("quick")
 
 

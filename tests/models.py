@@ -25,7 +25,9 @@ def model(body, inputs, outputs="y", opset=18, **constants):
         graph.input.append(onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(dtype), shape))
     graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(value), name) for name, value in constants.items())
     opsets = {node.domain: 1 for node in graph.node} | {"": opset}
-    return onnx.helper.make_model(graph, ir_version=10, opset_imports=[onnx.helper.make_opsetid(*x) for x in opsets.items()])
+    return onnx.helper.make_model(
+        graph, ir_version=10, opset_imports=[onnx.helper.make_opsetid(*x) for x in opsets.items()]
+    )
 
 
 def parse(text, opset=18, **constants):
@@ -59,7 +61,9 @@ def assert_close(outputs, wanted, tolerance=2e-5, note=""):
         got = outputs[name]
         assert (got.dtype, got.shape) == (want.dtype, want.shape), name
         if want.dtype.kind == "f":
-            allowed = max(tolerance, 2e-3 * (want.dtype == np.float16)) * np.abs(want[np.isfinite(want)]).max(initial=0.1)
+            allowed = max(tolerance, 2e-3 * (want.dtype == np.float16)) * np.abs(want[np.isfinite(want)]).max(
+                initial=0.1
+            )
             np.testing.assert_allclose(got, want, rtol=0, atol=allowed, err_msg=f"{name} {note}")
         else:
             np.testing.assert_array_equal(got, want, err_msg=f"{name} {note}")
@@ -74,7 +78,9 @@ def agrees(proto, *feeds, device="cpu", tolerance=None, **options):
     engine = build(proto, device, **options)
     tolerance = tolerance or (2e-5 if engine.report.precision == "fp32" else 5e-3)
     for feed in feeds:
-        assert_close(engine.run(feed), reference(proto, feed), tolerance, [layer.tactic for layer in engine.report.layers])
+        assert_close(
+            engine.run(feed), reference(proto, feed), tolerance, [layer.tactic for layer in engine.report.layers]
+        )
     return engine
 
 

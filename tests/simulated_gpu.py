@@ -78,7 +78,9 @@ def _function(source):
 
 
 def _descriptor(tensor_map, call):
-    base = types.SimpleNamespace(dtype=getattr(tl, tensor_map.dtype.name), data_ptr=lambda: call.pointers[tensor_map.slot])
+    base = types.SimpleNamespace(
+        dtype=getattr(tl, tensor_map.dtype.name), data_ptr=lambda: call.pointers[tensor_map.slot]
+    )
     shape, strides = (list(concrete(each, call.sizes)) for each in (tensor_map.shape, tensor_map.strides))
     return interpreter.TensorDescriptor(base, shape, strides, list(tensor_map.block))
 
@@ -92,12 +94,25 @@ class SimulatedSchedule(Schedule):
             call = self.calls[number]
             kernel, code = call.kernel, CODES[call.kernel.binary]
             counters = np.zeros(evaluate(kernel.counters, call.sizes), np.int32)
-            assert all(address % alignment == 0 for address, (_, alignment) in zip(call.pointers, code.pointers, strict=True))
-            arguments = [_pointer(address, dtype) for address, (dtype, _) in zip(call.pointers, code.pointers, strict=True)]
-            arguments += [_pointer(call.workspace, "f4"), *(_pointer(x.ctypes.data, "i4") for x in (counters, self._status))]
-            arguments += [number + 1, *(call.sizes[size] for size in kernel.sizes), *(_descriptor(m, call) for m in kernel.maps)]
+            assert all(
+                address % alignment == 0 for address, (_, alignment) in zip(call.pointers, code.pointers, strict=True)
+            )
+            arguments = [
+                _pointer(address, dtype) for address, (dtype, _) in zip(call.pointers, code.pointers, strict=True)
+            ]
+            arguments += [
+                _pointer(call.workspace, "f4"),
+                *(_pointer(x.ctypes.data, "i4") for x in (counters, self._status)),
+            ]
+            arguments += [
+                number + 1,
+                *(call.sizes[size] for size in kernel.sizes),
+                *(_descriptor(m, call) for m in kernel.maps),
+            ]
             function = _function(code.source)
-            executor = interpreter.GridExecutor(function.rewrite(), function.arg_names, (evaluate(kernel.tasks, call.sizes),))
+            executor = interpreter.GridExecutor(
+                function.rewrite(), function.arg_names, (evaluate(kernel.tasks, call.sizes),)
+            )
             executor._init_args_hst, executor._restore_args_dev = lambda *given: given, lambda *_: None
             with np.errstate(all="ignore"):
                 executor(*arguments)
@@ -107,7 +122,9 @@ class SimulatedSchedule(Schedule):
         """An order that the waits allow but the plan did not have, to expose a wait that is missing."""
         done = {}
         while len(done) < len(self.calls):
-            done[max(n for n, call in enumerate(self.calls) if n not in done and all(a in done for a in call.after))] = None
+            done[
+                max(n for n, call in enumerate(self.calls) if n not in done and all(a in done for a in call.after))
+            ] = None
         return done
 
     def take_status(self):

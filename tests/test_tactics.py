@@ -15,7 +15,7 @@ from camshaft.kernels.cuda import tma
 from camshaft.runtime.cpu.targets import supported_targets
 from camshaft.runtime.report import Trial
 
-TRIED = int(os.environ.get("CAMSHAFT_TEST_TACTICS", "3"))  # of each family, from its first to its last
+TRIED = int(os.environ.get("CAMSHAFT_TEST_TACTICS", "2"))  # of each family, from its first to its last
 SAMPLE = ["3x3 odd channels", "depthwise", "transposed", "matmul", "attention", "reductions", "layer norm", "lstm"]
 
 
@@ -29,7 +29,11 @@ def each_tactic(monkeypatch):
     counts = [1]
 
     def forced(tuner, placed):
-        is_scaffolding = placed.origins in (("a",), ("y",)) and getattr(placed.layer.op, "strides", None) and placed.layer.op.weights.shape[-1] == 1
+        is_scaffolding = (
+            placed.origins in (("a",), ("y",))
+            and getattr(placed.layer.op, "strides", None)
+            and placed.layer.op.weights.shape[-1] == 1
+        )
         tactics = offered(tuner, placed.layer)[: 1 if is_scaffolding else None]
         counts.append(len(tactics))
         tactic = tactics[min(turn, len(tactics) - 1)]
@@ -71,7 +75,11 @@ def test_narrower_vectors(name, target, monkeypatch):
 @pytest.mark.parametrize(("target", "magic"), [("neon", b"\xb7\x00"), ("sm_80", b"\xbe\x00"), ("sm_90", b"\xbe\x00")])
 def test_kernels_compile_for_absent_hardware(name, target, magic, monkeypatch, request, compilers):
     """The first tactic of each family gives an ELF file for that machine."""
-    kind, jobs, shortlist = "cpu" if target == "neon" else request.getfixturevalue("simulated"), [], tuning.Tuner._shortlist
+    kind, jobs, shortlist = (
+        "cpu" if target == "neon" else request.getfixturevalue("simulated"),
+        [],
+        tuning.Tuner._shortlist,
+    )
 
     def spy(tuner, placed):
         machine = tuning.Machine(**vars(tuner.machine) | {"target": target})

@@ -73,7 +73,9 @@ def load(path: str | os.PathLike[str], *, device: str = "auto", threads: int | N
     chosen = open_device(device, threads)
     if stored.compiled and chosen.runs(stored.target):
         return Engine(*stored.compiled, chosen, stored.target, stored.source, stored.options)
-    reason = f"was built for {stored.target}, not {chosen.target}" if stored.compiled else "was built by another version"
+    reason = (
+        f"was built for {stored.target}, not {chosen.target}" if stored.compiled else "was built by another version"
+    )
     if stored.source is None:
         raise EngineFileError(f"{path} {reason}, and was saved without its model; build it again from the model")
     warnings.warn(f"{path} {reason}; rebuilding it. Save the result to skip this next time", stacklevel=2)
@@ -83,7 +85,9 @@ def load(path: str | os.PathLike[str], *, device: str = "auto", threads: int | N
     from camshaft.builder.progress import Progress
     from camshaft.readers import reread
 
-    return build_engine(reread(stored.source), _device_to_build_on(device, threads), Options(**stored.options), True, Progress())
+    return build_engine(
+        reread(stored.source), _device_to_build_on(device, threads), Options(**stored.options), True, Progress()
+    )
 
 
 def _device_to_build_on(name: str, threads: int | None) -> Device:

@@ -14,7 +14,9 @@ class Need:
     users: Sequence[int]  # launches
 
 
-def plan_arena(needs: Sequence[Need], after: Sequence[Sequence[int]], usual: Mapping[int, int]) -> tuple[list[Slot], list[int]]:
+def plan_arena(
+    needs: Sequence[Need], after: Sequence[Sequence[int]], usual: Mapping[int, int]
+) -> tuple[list[Slot], list[int]]:
     """The slots, and each need's slot. `after` lists what each launch waits for.
 
     Two needs may share memory only if all users of one are sure to end before any of the other starts.

@@ -30,11 +30,15 @@ def assemble(
 ) -> Segment:
     constants, ports = _Constants(target), [*layout.inputs.values(), *layout.outputs.values()]
     plans = tuple(_plan(layers, tuned, ports, constants, overlaps) for tuned in tunings)
-    inputs, outputs = (tuple(Port(name, t.dtype, t.shape) for name, t in side.items()) for side in (graph.inputs, graph.outputs))
+    inputs, outputs = (
+        tuple(Port(name, t.dtype, t.shape) for name, t in side.items()) for side in (graph.inputs, graph.outputs)
+    )
     return Segment(inputs, outputs, tuple(constants.arrays), plans, tuple(graph.requirements), tuple(tunings[0].sizes))
 
 
-def _plan(layers: Sequence[PlacedLayer], tuned: Tuned, ports: list[Buffer], constants: "_Constants", overlaps: bool) -> Plan:
+def _plan(
+    layers: Sequence[PlacedLayer], tuned: Tuned, ports: list[Buffer], constants: "_Constants", overlaps: bool
+) -> Plan:
     users: dict[Buffer, list[int]] = {}
     for number, placed in enumerate(layers):
         for place in placed.arguments:
@@ -60,7 +64,10 @@ def _plan(layers: Sequence[PlacedLayer], tuned: Tuned, ports: list[Buffer], cons
             kind=placed.layer.kind,
             tactic=str(choice.winner),
             kernel=choice.kernel,
-            arguments=tuple(pointer(*pair, placed.layer, choice.winner) for pair in zip(placed.arguments, placed.layer.operands, strict=True)),
+            arguments=tuple(
+                pointer(*pair, placed.layer, choice.winner)
+                for pair in zip(placed.arguments, placed.layer.operands, strict=True)
+            ),
             workspace=workspaces.get(number),
             elements=product(placed.layer.result.shape),
             operations=placed.layer.operations,

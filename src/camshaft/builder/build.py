@@ -40,7 +40,9 @@ def build_engine(model: Model, device: Device, options: Options, verify: Verify,
     return engine
 
 
-def _compile(model: Model, device: Device, options: Options, real: Mapping[str, Any], progress: Progress) -> tuple[Program, Report]:
+def _compile(
+    model: Model, device: Device, options: Options, real: Mapping[str, Any], progress: Progress
+) -> tuple[Program, Report]:
     progress.begin("Lowering and fusing")
     inputs = declare_inputs(model.inputs, options.shapes)
     fed = len(inputs.sizes)
@@ -48,7 +50,9 @@ def _compile(model: Model, device: Device, options: Options, real: Mapping[str, 
     fallbacks = list(dict.fromkeys(_fallbacks(scope)))
     if fallbacks and not options.fallback:
         raise UnsupportedError(refusal(fallbacks, "allow fallback to ONNX Runtime"))
-    hinted = sizes_in({name: x.shape for name, x in inputs.tensors.items()}, {name: np.shape(x) for name, x in real.items()})
+    hinted = sizes_in(
+        {name: x.shape for name, x in inputs.tensors.items()}, {name: np.shape(x) for name, x in real.items()}
+    )
     usual = samples.usual_sizes(scope.inputs, hinted | inputs.usual, scope.requirements, inputs.labels)
     compiler = SegmentCompiler(device, options.precision, options.effort, progress)
     outputs = {str(value.name): x for value, x in zip(model.ir.graph.outputs, scope.outputs, strict=True)}
@@ -60,7 +64,9 @@ def _compile(model: Model, device: Device, options: Options, real: Mapping[str, 
     if compiler.precision != options.precision:
         notes.append(f"this device has no fast {options.precision}, so the engine runs in fp32")
     dropped = {(t.tactic, t.problem): layer.name for layer in compiler.layers for t in layer.trials if t.problem}
-    notes += [f"dropped {tactic} for {name}: {why}" for (tactic, why), name in dropped.items() if "shared memory" not in why]
+    notes += [
+        f"dropped {tactic} for {name}: {why}" for (tactic, why), name in dropped.items() if "shared memory" not in why
+    ]
     report = Report(
         model=model.source.name,
         device=device.name,
@@ -86,7 +92,9 @@ def _fallbacks(scope: Scope) -> Iterator[tuple[str, str, str]]:
 
 def _verify(model: Model, engine: Engine, device: Device, options: Options, verify: Verify) -> None:
     program, report = engine.program, engine.report
-    requirements = [requirement for step in program.body.steps if isinstance(step, Segment) for requirement in step.requirements]
+    requirements = [
+        requirement for step in program.body.steps if isinstance(step, Segment) for requirement in step.requirements
+    ]
     usual = dict(enumerate(program.usual))
     if isinstance(verify, Mapping):
         feeds = [{name: np.asarray(array, order="C") for name, array in engine.accept(verify).items()}]
@@ -100,15 +108,23 @@ def _verify(model: Model, engine: Engine, device: Device, options: Options, veri
         shapes = {name: shape for name, shape in options.shapes.items() if any(x.name == name for x in shorter.inputs)}
         return shorter, build_engine(shorter, device, Options(options.precision, shapes, effort=0), False, Progress())
 
-    report.verification = Verifier(model, report.precision, build_up_to).verify(engine, feeds, isinstance(verify, Mapping))
+    report.verification = Verifier(model, report.precision, build_up_to).verify(
+        engine, feeds, isinstance(verify, Mapping)
+    )
     if report.verification.outcome == "failed":
-        remedy = "pass real inputs to verify on" if report.precision == "fp32" else "build in fp32, or pass real inputs to verify on"
+        remedy = (
+            "pass real inputs to verify on"
+            if report.precision == "fp32"
+            else "build in fp32, or pass real inputs to verify on"
+        )
         raise VerificationError(f"verification failed: {report.verification.detail}; {remedy}")
     try:
         report.latency = statistics.median(compute_seconds(engine, feeds[0], duration=0.05))
         if report.fallbacks:
             times = dict(zip(map(id, program.body.steps), seconds_by_step(engine, feeds[0]), strict=True))
-            share = sum(times[id(s)] for s in program.body.steps if isinstance(s, HostStep) and isinstance(s.work, Fallback)) / sum(times.values())
+            share = sum(
+                times[id(s)] for s in program.body.steps if isinstance(s, HostStep) and isinstance(s.work, Fallback)
+            ) / sum(times.values())
             report.notes.append(f"ONNX Runtime takes {share:.0%} of the time, not counting any inside If and Loop")
     except InputError:
         report.latency = None  # the made-up inputs do not suit the model, as the verification says

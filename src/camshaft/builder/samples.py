@@ -17,7 +17,9 @@ def usual_sizes(
     inputs: Iterable[Tensor], given: Mapping[int, int], requirements: Sequence[Requirement], labels: Sequence[str]
 ) -> dict[int, int]:
     """The first guess that the model accepts. An open first dimension is taken for a batch of 1."""
-    sizes = {atom: (at, x.rank) for x in inputs for at, atom in enumerate(map(as_atom, x.shape)) if isinstance(atom, Size)}
+    sizes = {
+        atom: (at, x.rank) for x in inputs for at, atom in enumerate(map(as_atom, x.shape)) if isinstance(atom, Size)
+    }
 
     def guess(side: int, batch: int) -> dict[int, int]:
         def one(size: Size, at: int, rank: int) -> int:
@@ -35,12 +37,23 @@ def holds(requirements: Iterable[Requirement], sizes: Mapping[int, int]) -> bool
     return all(evaluate(requirement.surplus, sizes) >= 0 for requirement in judged)
 
 
-def other_sizes(ports: Sequence[Port], usual: Mapping[int, int], requirements: Sequence[Requirement]) -> dict[int, int] | None:
+def other_sizes(
+    ports: Sequence[Port], usual: Mapping[int, int], requirements: Sequence[Requirement]
+) -> dict[int, int] | None:
     """A second set of sizes that the model accepts, odd ones if possible."""
     sizes = {atom for port in ports for atom in map(as_atom, port.shape) if isinstance(atom, Size)}
-    changes = [lambda n: n + 2 if n < 4 else n * 2 // 3 | 1, lambda n: 2 * n, lambda n: n // 2, lambda n: n + 1 if n < 4 else n]
+    changes = [
+        lambda n: n + 2 if n < 4 else n * 2 // 3 | 1,
+        lambda n: 2 * n,
+        lambda n: n // 2,
+        lambda n: n + 1 if n < 4 else n,
+    ]
     for change, only_small in itertools.product(changes, (False, True)):
-        moved = {s.number: int(min(max(change(usual[s.number]), s.low, 1), s.high)) for s in sizes if not only_small or usual[s.number] < 4}
+        moved = {
+            s.number: int(min(max(change(usual[s.number]), s.low, 1), s.high))
+            for s in sizes
+            if not only_small or usual[s.number] < 4
+        }
         if (candidate := dict(usual) | moved) != usual and holds(requirements, candidate):
             return candidate
     return None

@@ -51,7 +51,9 @@ class SegmentCompiler:
 
     def _segment(self, graph: Graph, known: Mapping[int, int]) -> Segment:
         device, backend = self.device, self.backend
-        checked = {v for r in graph.requirements for e in (r.surplus, *r.quoted) for v in variables(e) if isinstance(v, Size)}
+        checked = {
+            v for r in graph.requirements for e in (r.surplus, *r.quoted) for v in variables(e) if isinstance(v, Size)
+        }
         sizes = sorted(sizes_of(graph.tensors()) | checked)
         usual = {size.number: known.get(size.number, DATA_SIZE) for size in sizes}
         # Kernels trust their sizes, so they are tried only at sizes that the model is known to accept.
@@ -100,7 +102,9 @@ def _ports(tensors: Sequence[Tensor], sizes: Sequence[Size]) -> tuple[Port, ...]
 def _describe(placed: PlacedLayer, choice: Choice, usual: Mapping[int, int]) -> LayerReport:
     layer = placed.layer
     shape = concrete(layer.result.shape, usual)
-    return LayerReport(placed.name, layer.kind, placed.origins, layer.result.dtype.name, shape, str(choice.winner), choice.trials)
+    return LayerReport(
+        placed.name, layer.kind, placed.origins, layer.result.dtype.name, shape, str(choice.winner), choice.trials
+    )
 
 
 def _dump(phase: str, graph: Graph) -> None:

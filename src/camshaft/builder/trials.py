@@ -44,11 +44,22 @@ class Bench:
             for operand, argument in zip(layer.operands, placed.arguments, strict=True)
             if isinstance(argument, np.ndarray) and operand is not layer.weights
         }
-        pointers = [constants[slot].address if slot in constants else at for slot, at in enumerate(self._made_up(layer))]
-        workspace = self._block("workspace", max(evaluate(e.kernel.workspace, self.sizes) for e in [*entrants, reference]))
+        pointers = [
+            constants[slot].address if slot in constants else at for slot, at in enumerate(self._made_up(layer))
+        ]
+        workspace = self._block(
+            "workspace", max(evaluate(e.kernel.workspace, self.sizes) for e in [*entrants, reference])
+        )
 
         def call(entrant: Entrant) -> Call:
-            return Call("", entrant.kernel, list(pointers), self.sizes, workspace, work_of(layer.operations, layer.traffic, self.sizes))
+            return Call(
+                "",
+                entrant.kernel,
+                list(pointers),
+                self.sizes,
+                workspace,
+                work_of(layer.operations, layer.traffic, self.sizes),
+            )
 
         wanted, _ = self._output(placed, reference, call(reference))
         problems, packed = {}, {}
@@ -76,7 +87,9 @@ class Bench:
 
     def _made_up(self, layer: Layer) -> Iterator[int]:
         yield self._block("result", self._bytes(layer, 0))
-        spans = [0 if operand.is_constant else aligned(self._bytes(layer, operand.slot)) for operand in layer.operands[1:]]
+        spans = [
+            0 if operand.is_constant else aligned(self._bytes(layer, operand.slot)) for operand in layer.operands[1:]
+        ]
         for operand, start in zip(layer.operands[1:], itertools.accumulate(spans, initial=0), strict=False):
             yield self._block(operand.dtype, sum(spans), operand.dtype) + start
 
@@ -97,8 +110,13 @@ class Bench:
         self.device.wait()
         pieces = [(0, size)]
         if size > COMPARED_PIECES * PIECE_BYTES:
-            pieces = [((size - PIECE_BYTES) * n // (COMPARED_PIECES - 1) // 8 * 8, PIECE_BYTES) for n in range(COMPARED_PIECES)]
-        return np.concatenate([self.device.read(start + at, count) for at, count in pieces]).view(layer.result.dtype), packed
+            pieces = [
+                ((size - PIECE_BYTES) * n // (COMPARED_PIECES - 1) // 8 * 8, PIECE_BYTES)
+                for n in range(COMPARED_PIECES)
+            ]
+        return np.concatenate([self.device.read(start + at, count) for at, count in pieces]).view(
+            layer.result.dtype
+        ), packed
 
     def _race(self, layer: Layer, calls: dict[int, tuple[Call, np.ndarray | None]]) -> dict[int, float]:
         """The tactics take turns, so that a noisy moment hits all alike. Hopeless ones drop out."""
@@ -124,7 +142,9 @@ class Bench:
         pointers = list(call.pointers)
         if layer.weights is not None and packed is not None:
             self._turn = self._turn if self._turn < self._ring_size else 0
-            pointers[layer.weights.slot] = self._block(("ring", packed.dtype), self._ring_size + 2 * largest, packed.dtype) + self._turn
+            pointers[layer.weights.slot] = (
+                self._block(("ring", packed.dtype), self._ring_size + 2 * largest, packed.dtype) + self._turn
+            )
             self._turn += aligned(packed.nbytes)
         return Call("", call.kernel, pointers, call.sizes, call.workspace, call.work, range(number)[-1:])
 

@@ -76,17 +76,30 @@ class Tuner:
         if self.effort == 0 or tactics == [plainest[0]] or evaluate(product(layer.result.shape), machine.usual) == 0:
             return Choice(placed, tactics[:1], plainest[-1], None, (Trial(str(tactics[0]), None),))
         version = code_version(self.device.kind), self.backend.compiler_version()
-        entry = Entry(cache_folder() / "timings", self.device.name, version, layer.signature, sorted(machine.usual.items()), tactics)
+        entry = Entry(
+            cache_folder() / "timings",
+            self.device.name,
+            version,
+            layer.signature,
+            sorted(machine.usual.items()),
+            tactics,
+        )
         trials = entry.read() or ()
         self.reused += len(trials)
         return Choice(placed, tactics, plainest[-1], entry, trials)
 
     def _compile(self, wanted: Sequence[tuple[Choice, Tactic]]) -> None:
-        needed = list({(id(choice), tactic): (choice, tactic) for choice, tactic in wanted if tactic not in choice.kernels}.values())
+        needed = list(
+            {
+                (id(choice), tactic): (choice, tactic) for choice, tactic in wanted if tactic not in choice.kernels
+            }.values()
+        )
         if not needed:
             return
         self.progress.begin("Compiling kernels", len(needed))
-        jobs = [Job(self.device.kind, self.device.target, c.placed.layer, tactic, cache_folder()) for c, tactic in needed]
+        jobs = [
+            Job(self.device.kind, self.device.target, c.placed.layer, tactic, cache_folder()) for c, tactic in needed
+        ]
         for (choice, tactic), kernel in zip(needed, WORKERS.compile(jobs, self.progress.advance), strict=True):
             choice.kernels[tactic] = kernel if isinstance(kernel, str) else self.device.objection(kernel) or kernel
 
@@ -94,7 +107,9 @@ class Tuner:
         ready = {t: Entrant(t, kernel) for t, kernel in choice.kernels.items() if isinstance(kernel, Kernel)}
         entrants = [ready[tactic] for tactic in choice.tactics if tactic in ready]
         tried = iter(bench.try_out(choice.placed, entrants, ready.get(choice.plain, entrants[0])) if entrants else [])
-        choice.trials = tuple(next(tried) if t in ready else Trial(str(t), None, str(choice.kernels[t])) for t in choice.tactics)
+        choice.trials = tuple(
+            next(tried) if t in ready else Trial(str(t), None, str(choice.kernels[t])) for t in choice.tactics
+        )
         self.timed += len(entrants)
         if choice.entry and not any("process ended" in trial.problem for trial in choice.trials):
             choice.entry.write(choice.trials)

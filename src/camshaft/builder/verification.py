@@ -23,8 +23,25 @@ WIDENING = 8
 PATIENCE = 120  # seconds for the reference, on inputs that were made up
 # A rounding error can flip what these decide, and change everything after them.
 DECISIONS = frozenset(
-    "ArgMax ArgMin TopK NonMaxSuppression NonZero Hardmax Round Floor Ceil Sign Greater GreaterOrEqual Less LessOrEqual "
-    "Equal QuantizeLinear DynamicQuantizeLinear".split()
+    [
+        "ArgMax",
+        "ArgMin",
+        "TopK",
+        "NonMaxSuppression",
+        "NonZero",
+        "Hardmax",
+        "Round",
+        "Floor",
+        "Ceil",
+        "Sign",
+        "Greater",
+        "GreaterOrEqual",
+        "Less",
+        "LessOrEqual",
+        "Equal",
+        "QuantizeLinear",
+        "DynamicQuantizeLinear",
+    ]
 )
 
 
@@ -58,7 +75,11 @@ class Verifier:
             compared.append(shown)
         if not compared:
             return Verification("inconclusive", doubt)
-        return Verification("passed", f"against ONNX Runtime on {'given' if are_real else 'random'} inputs: {'; '.join(compared)}", worst)
+        return Verification(
+            "passed",
+            f"against ONNX Runtime on {'given' if are_real else 'random'} inputs: {'; '.join(compared)}",
+            worst,
+        )
 
     @functools.cached_property
     def _session(self) -> Any:
@@ -76,7 +97,9 @@ class Verifier:
             names = [output.name for output in self._session.get_outputs()]
             return dict(zip(names, self._session.run(None, dict(feed), options), strict=True))
         except Exception as error:  # its errors share no base class
-            raise NoReferenceError("did not finish" if options.terminate else f"failed ({str(error).strip()[-200:]})") from error
+            raise NoReferenceError(
+                "did not finish" if options.terminate else f"failed ({str(error).strip()[-200:]})"
+            ) from error
         finally:
             alarm.cancel()
 
@@ -87,7 +110,9 @@ class Verifier:
         if all(errors[name] <= allowed[name] for name in errors):
             return []
         try:
-            moved = self._reference({name: _rounded(array, KEPT_BITS[precision]) for name, array in feed.items()}, PATIENCE)
+            moved = self._reference(
+                {name: _rounded(array, KEPT_BITS[precision]) for name, array in feed.items()}, PATIENCE
+            )
         except NoReferenceError:
             moved = dict(wanted)
         drift = {name: difference(moved[name], array) for name, array in wanted.items()}
@@ -98,11 +123,17 @@ class Verifier:
         ahead = _ahead_of_decisions(self.model.ir.graph, wrong)
         if ahead and self.build_up_to:
             model, engine = self.build_up_to(ahead)
-            before = Verifier(model, self.precision).verify(engine, [{x.name: feed[x.name] for x in engine.inputs}], True)
+            before = Verifier(model, self.precision).verify(
+                engine, [{x.name: feed[x.name] for x in engine.inputs}], True
+            )
             if before.outcome != "failed":
-                detail = f"{name!r} differs on {shown}, but it follows a decision such as ArgMax or TopK whose inputs agree"
+                detail = (
+                    f"{name!r} differs on {shown}, but it follows a decision such as ArgMax or TopK whose inputs agree"
+                )
                 return Verification("inconclusive", detail, before.error)
-        return Verification("failed", f"the output {name!r} differs from ONNX Runtime's by {errors[name]:.1e} on {shown}", errors[name])
+        return Verification(
+            "failed", f"the output {name!r} differs from ONNX Runtime's by {errors[name]:.1e} on {shown}", errors[name]
+        )
 
 
 def difference(got: np.ndarray, wanted: np.ndarray) -> float:

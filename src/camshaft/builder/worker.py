@@ -1,5 +1,6 @@
 """A process that generates and compiles kernels for its parent: `python -m camshaft.builder.worker`."""
 
+import contextlib
 import os
 import pickle
 import signal
@@ -40,9 +41,10 @@ def serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends us
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # compilers print
-    while sys.stdin.buffer.peek(1):
-        pickle.dump(pickle.load(sys.stdin.buffer).run(), answers)
-        answers.flush()
+    with contextlib.suppress(EOFError):
+        while True:
+            pickle.dump(pickle.load(sys.stdin.buffer).run(), answers)
+            answers.flush()
 
 
 if __name__ == "__main__":

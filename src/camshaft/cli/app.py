@@ -38,6 +38,8 @@ def main(arguments: list[str] | None = None) -> None:
         if "--debug" in given:
             raise
         is_ours = isinstance(error, camshaft.CamshaftError)
-        message = error if is_ours else f"{type(error).__name__}: {error}. This is a fault in camshaft; --debug shows where"
+        message = (
+            error if is_ours else f"{type(error).__name__}: {error}. This is a fault in camshaft; --debug shows where"
+        )
         print(f"error: {message}", file=sys.stderr)
         raise SystemExit(1) from None

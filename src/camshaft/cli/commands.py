@@ -24,19 +24,29 @@ def _is_engine(path: Path) -> bool:
 
 def build(
     model: Annotated[Path, typer.Argument(help="An ONNX file.")],
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="Default: the model's name with .engine, here.")] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Default: the model's name with .engine, here.")
+    ] = None,
     device: flags.Device = "auto",
     precision: flags.PrecisionFlag = flags.Precision.FP32,
     shape: flags.Shapes = None,
-    inputs: Annotated[list[str] | None, typer.Option(metavar="TENSOR", help="Start at this tensor. May be repeated.")] = None,
-    outputs: Annotated[list[str] | None, typer.Option(metavar="TENSOR", help="End at this tensor. May be repeated.")] = None,
+    inputs: Annotated[
+        list[str] | None, typer.Option(metavar="TENSOR", help="Start at this tensor. May be repeated.")
+    ] = None,
+    outputs: Annotated[
+        list[str] | None, typer.Option(metavar="TENSOR", help="End at this tensor. May be repeated.")
+    ] = None,
     effort: flags.Effort = 2,
     threads: flags.Threads = None,
     fallback: Annotated[bool, typer.Option(help="Let ONNX Runtime run the nodes that have no kernel.")] = True,
     verify: Annotated[bool, typer.Option(help="Compare the engine with ONNX Runtime.")] = True,
     verify_on: Annotated[Path | None, typer.Option(metavar="FILE.npz", help="Real inputs to compare on.")] = None,
-    plugin: Annotated[Path | None, typer.Option(metavar="FILE.py", help="Defines custom operators in a dict CUSTOM.")] = None,
-    source: Annotated[bool, typer.Option(help="Keep the model in the file, so that other machines can rebuild it.")] = True,
+    plugin: Annotated[
+        Path | None, typer.Option(metavar="FILE.py", help="Defines custom operators in a dict CUSTOM.")
+    ] = None,
+    source: Annotated[
+        bool, typer.Option(help="Keep the model in the file, so that other machines can rebuild it.")
+    ] = True,
     json: flags.Json = False,
 ) -> None:
     """Compile a model into a tuned, verified engine."""
@@ -53,7 +63,9 @@ def build(
     )  # fmt: skip
     engine.save(path, source=source)
     if json:
-        return printing.as_json({"engine": str(path), "inputs": engine.inputs, "outputs": engine.outputs, "report": engine.report})
+        return printing.as_json(
+            {"engine": str(path), "inputs": engine.inputs, "outputs": engine.outputs, "report": engine.report}
+        )
     printing.report(engine.report, engine.inputs, engine.outputs)
     printing.fields({"Saved": f"{path} ({printing.size(path.stat().st_size)})"})
 
@@ -65,7 +77,8 @@ def run(
     labels: Annotated[Path | None, typer.Option(help="Class names, one a line: print the top classes.")] = None,
     top: Annotated[int, typer.Option(min=1, help="How many classes.")] = 5,
     resize: Annotated[flags.Resize, typer.Option(help="crop keeps an image's proportions.")] = flags.Resize.STRETCH,
-    scale: Annotated[float, typer.Option(show_default="1/255", help="Floats get (pixel * scale - mean) / std.")] = 1 / 255,
+    scale: Annotated[float, typer.Option(show_default="1/255", help="Floats get (pixel * scale - mean) / std.")] = 1
+    / 255,
     mean: Annotated[str, typer.Option(help="One number, or one for each channel.")] = "0",
     std: Annotated[str, typer.Option(help="One number, or one for each channel.")] = "1",
     layout: Annotated[flags.Layout, typer.Option(help="Where the input has its channels.")] = flags.Layout.AUTO,
@@ -79,7 +92,9 @@ def run(
     from camshaft.tools.classes import read_labels, top_classes
     from camshaft.tools.inputs import ImageRecipe, read_inputs, write_archive
 
-    recipe = ImageRecipe(resize.value, scale, flags.parse_numbers(mean, "--mean"), flags.parse_numbers(std, "--std"), layout.value, bgr)
+    recipe = ImageRecipe(
+        resize.value, scale, flags.parse_numbers(mean, "--mean"), flags.parse_numbers(std, "--std"), layout.value, bgr
+    )
     if output:
         check_writable(output, keeping=engine)
     loaded = camshaft.load(engine, device=device, threads=threads)
@@ -108,9 +123,16 @@ def bench(
 
     shapes = flags.parse_shapes(shape)
     if not _is_engine(file):
-        engine, shapes = _build(file, device=device, precision=str(precision or "fp32"), shapes=shapes, effort=effort, threads=threads), {}
+        engine, shapes = (
+            _build(
+                file, device=device, precision=str(precision or "fp32"), shapes=shapes, effort=effort, threads=threads
+            ),
+            {},
+        )
     elif precision or any(".." in text.rpartition("=")[2] for text in shape or []):
-        raise typer.BadParameter("an engine keeps the precision and the ranges that it was built with; give the model instead")
+        raise typer.BadParameter(
+            "an engine keeps the precision and the ranges that it was built with; give the model instead"
+        )
     else:
         engine = camshaft.load(file, device=device, threads=threads)
     inputs = read_inputs(input, engine.inputs, ImageRecipe()) if input else sample_inputs(engine, shapes)
@@ -121,7 +143,9 @@ def bench(
 def inspect(
     file: Annotated[Path, typer.Argument(metavar="MODEL_OR_ENGINE")],
     shape: flags.Shapes = None,
-    tactics: Annotated[bool, typer.Option("--tactics", help="For an engine, list every tactic that was tried.")] = False,
+    tactics: Annotated[
+        bool, typer.Option("--tactics", help="For an engine, list every tactic that was tried.")
+    ] = False,
     json: flags.Json = False,
 ) -> None:
     """List a model's nodes, or an engine's layers and tactics."""

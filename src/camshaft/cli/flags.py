@@ -33,16 +33,24 @@ def _device(text: str) -> str:
 
 Device = Annotated[str, typer.Option(callback=_device, help="auto, cpu, cuda or cuda:N.")]
 PrecisionFlag = Annotated[Precision, typer.Option(help="Inputs and outputs keep the model's types.")]
-Threads = Annotated[int | None, typer.Option(min=1, max=1024, help="On a CPU. Default: the cores this process may use.")]
+Threads = Annotated[
+    int | None, typer.Option(min=1, max=1024, help="On a CPU. Default: the cores this process may use.")
+]
 Effort = Annotated[int, typer.Option(min=0, max=3, help="0 times no tactics; 3 is the widest search.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Shapes = Annotated[
     list[str] | None,
-    typer.Option("--shape", metavar="NAME=SHAPE", help="As 1x3x224x224. A size may be a range: 1..32, or 1..8..32 with the usual."),
+    typer.Option(
+        "--shape",
+        metavar="NAME=SHAPE",
+        help="As 1x3x224x224. A size may be a range: 1..32, or 1..8..32 with the usual.",
+    ),
 ]
 Inputs = Annotated[
     list[str] | None,
-    typer.Option("--input", "-i", metavar="[NAME=]FILE", help="A .npy, .npz or image file. Repeat it for more inputs or a batch."),
+    typer.Option(
+        "--input", "-i", metavar="[NAME=]FILE", help="A .npy, .npz or image file. Repeat it for more inputs or a batch."
+    ),
 ]
 
 
@@ -52,7 +60,9 @@ def parse_shapes(given: Sequence[str] | None) -> dict[str, Any]:
     for text in given or []:
         name, _, shape = text.rpartition("=")
         if not name or not re.fullmatch(r"(\d+(\.\.\d+){0,2}(x(?=\d)|$))*", shape):
-            raise typer.BadParameter(f"{text!r} is not like image=1x3x224x224 or image=1..32x3x224x224", param_hint="--shape")
+            raise typer.BadParameter(
+                f"{text!r} is not like image=1x3x224x224 or image=1..32x3x224x224", param_hint="--shape"
+            )
         sizes = [[int(number) for number in size.split("..")] for size in shape.split("x") if size]
         three = tuple(tuple(size[min(at, len(size) - 1)] for size in sizes) for at in range(3))
         shapes[name] = three if ".." in shape else three[0]

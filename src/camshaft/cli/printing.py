@@ -44,7 +44,10 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     cells = [[name.lstrip(">") for name in header], *([_text(cell) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
-        aligned = [(str.rjust if name[:1] == ">" else str.ljust)(*pair) for name, *pair in zip(header, row, widths, strict=True)]
+        aligned = [
+            cell.rjust(n) if name[:1] == ">" else cell.ljust(n)
+            for name, cell, n in zip(header, row, widths, strict=True)
+        ]
         print("  ".join(aligned).rstrip())
     print()
 
@@ -97,7 +100,9 @@ def layers(found: Report, with_trials: bool) -> None:
 
 
 def model(summary: ModelSummary) -> None:
-    rows = [[n.name, n.type, ", ".join(n.outputs.values()), f"{n.parameters:,}", ", ".join(n.inputs)] for n in summary.nodes]
+    rows = [
+        [n.name, n.type, ", ".join(n.outputs.values()), f"{n.parameters:,}", ", ".join(n.inputs)] for n in summary.nodes
+    ]
     table(["Node", "Type", "Output", ">Parameters", "Inputs"], rows)
     fields({
         "Model": f"{summary.model}, opset {summary.opset}",
@@ -116,9 +121,24 @@ def measurement(found: Measurement, listed: int) -> None:
              f"{x.gflops:,.0f}", f"{x.gigabytes_per_second:,.0f}", x.tactic]
             for x in slowest
         ]  # fmt: skip
-        table(["Layer", "Kind", ">ms", ">Share", ">Floor" * any(x.floor_ms for x in slowest), ">GFLOP/s", ">GB/s", "Tactic"], rows)
+        table(
+            [
+                "Layer",
+                "Kind",
+                ">ms",
+                ">Share",
+                ">Floor" * any(x.floor_ms for x in slowest),
+                ">GFLOP/s",
+                ">GB/s",
+                "Tactic",
+            ],
+            rows,
+        )
     spreads = {"Latency": vars(found.latency), "Compute": vars(found.compute)}
-    table(["ms", *(f">{name}" for name in spreads["Latency"])], [[k, *(f"{v:.4f}" for v in s.values())] for k, s in spreads.items()])
+    table(
+        ["ms", *(f">{name}" for name in spreads["Latency"])],
+        [[k, *(f"{v:.4f}" for v in s.values())] for k, s in spreads.items()],
+    )
     fields({
         "Device": found.device,
         "Inputs": [f"{name} {_shape(shape)}" for name, shape in found.shapes.items()],
@@ -130,7 +150,11 @@ def measurement(found: Measurement, listed: int) -> None:
 def results(outputs: Mapping[str, np.ndarray], classes: list[list[tuple[str, float]]] | None, in_json: bool) -> None:
     described = {
         name: {"dtype": x.dtype.name, "shape": x.shape}
-        | ({"values": x.tolist()} if x.size <= LISTED_VALUES else {"min": x.min().item(), "mean": float(x.mean(dtype="f8")), "max": x.max().item()})
+        | (
+            {"values": x.tolist()}
+            if x.size <= LISTED_VALUES
+            else {"min": x.min().item(), "mean": float(x.mean(dtype="f8")), "max": x.max().item()}
+        )
         for name, x in outputs.items()
     }
     if in_json:

@@ -33,6 +33,13 @@ def shown_progress() -> Iterator[Progress]:
     if not console.is_terminal:
         yield _Lines()
         return
-    columns = progress.TextColumn("{task.description}"), progress.BarColumn(), progress.TaskProgressColumn(), progress.TimeElapsedColumn()
-    with progress.Progress(*columns, console=console, transient=True, refresh_per_second=2) as display:  # seldom: kernels are being timed
+    columns = (
+        progress.TextColumn("{task.description}"),
+        progress.BarColumn(),
+        progress.TaskProgressColumn(),
+        progress.TimeElapsedColumn(),
+    )
+    with progress.Progress(
+        *columns, console=console, transient=True, refresh_per_second=2
+    ) as display:  # seldom: kernels are being timed
         yield _Bar(display)

@@ -35,7 +35,12 @@ def make(op: Primitive, shape: Sequence[Extent], dtype: DType) -> Tensor:
     if _is_foldable(tensor):
         return constant(evaluation.evaluate(op, tensor.shape, dtype))
     known = all(source.array is not None or source.is_formula for source in tensor.inputs)
-    if known and tensor.inputs and isinstance(op, Map | View | Concat) and _count(shape) in range(1, LARGEST_LISTED + 1):
+    if (
+        known
+        and tensor.inputs
+        and isinstance(op, Map | View | Concat)
+        and _count(shape) in range(1, LARGEST_LISTED + 1)
+    ):
         return listed([element_of(tensor, index) for index in _indices(shape)], tensor.shape, dtype)
     return tensor
 

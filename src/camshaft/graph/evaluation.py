@@ -66,7 +66,7 @@ def _apply(node: Scalar, args: list[Any]) -> Any:
             return node.value.array[tuple(args)].astype(node.dtype)
         case "padded":
             array = node.value.array
-            inside = reduce(np.logical_and, [(0 <= i) & (i < n) for i, n in zip(args, array.shape, strict=False)])
+            inside = reduce(np.logical_and, [(i >= 0) & (i < n) for i, n in zip(args, array.shape, strict=False)])
             clipped = tuple(np.clip(i, 0, n - 1) for i, n in zip(args, array.shape, strict=False))
             return np.where(inside, array[clipped] if array.size else args[-1], args[-1]).astype(node.dtype)
         case "checked":
@@ -85,10 +85,10 @@ def _read(array: np.ndarray, at: Shape, index: Shape, space: tuple[int, ...], co
         read = array[tuple(_positions(position, _grid(index, space)) for position in at)]
         return read if compact else np.broadcast_to(read, space)
     origin = _grid(index, (1,) * len(space))
-    first = array[(*(slice(_positions(position, origin).item(), None) for position in at), ...)]
+    corner: Any = (*(slice(_positions(position, origin).item(), None) for position in at), ...)
     strides = concrete(found[1])
     shape = [extent if stride or not compact else 1 for extent, stride in zip(space, strides, strict=True)]
-    return np.lib.stride_tricks.as_strided(first, shape, strides, writeable=False)
+    return np.lib.stride_tricks.as_strided(array[corner], shape, strides, writeable=False)
 
 
 def _grid(index: Shape, space: tuple[int, ...]) -> Grid:

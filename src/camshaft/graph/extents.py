@@ -356,7 +356,7 @@ def substitute(extent: Extent, values: Mapping[Atom, Extent]) -> Extent:
     def replaced(atom: Atom) -> Extent:
         if isinstance(atom, Compound) and not atom.variables.isdisjoint(values):
             return COMPOUNDS[atom.op](*(substitute(arg, values) for arg in atom.args))
-        return values[atom] if atom in values else atom.value
+        return values.get(atom, atom.value)
 
     return total(product(map(replaced, monomial)) * factor for monomial, factor in extent.terms.items())
 

@@ -77,7 +77,8 @@ class Layer:
         visits = product(self.result.shape + (self.op.window if isinstance(self.op, Reduce) else ()))
         tables = {load.value for load in loads(self.op) if load.position is None}
         return total(
-            x.dtype.itemsize * (visits if x in tables else product(e for e, step in zip(x.shape, x.strides, strict=True) if step != 0))
+            x.dtype.itemsize
+            * (visits if x in tables else product(e for e, step in zip(x.shape, x.strides, strict=True) if step != 0))
             for x in self.operands
         )
 

@@ -62,7 +62,7 @@ class Scalar:
 
     def __repr__(self) -> str:
         names: dict[Scalar, str] = {}
-        lines = []
+        lines: list[str] = []
         for node in walk(self):
             if node.op in ("literal", "index"):
                 names[node] = f"{node.value}:{node.dtype.str[1:]}" if node.op == "literal" else str(node.value)
@@ -310,6 +310,7 @@ def variables(*roots: Scalar) -> frozenset[Atom]:
 def rounds(root: Scalar) -> bool:
     """Whether floats become whole numbers in it, so that the smallest error could change the result by 1."""
     return any(
-        node.op in ("floor", "ceil", "rint") or (node.op == "cast" and node.dtype.kind in "iu" and node.args[0].dtype.kind == "f")
+        node.op in ("floor", "ceil", "rint")
+        or (node.op == "cast" and node.dtype.kind in "iu" and node.args[0].dtype.kind == "f")
         for node in walk(root)
     )

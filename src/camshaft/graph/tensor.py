@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from camshaft.graph.extents import Extent, Shape, product
-from camshaft.graph.indexing import axes, bind
+from camshaft.graph.indexing import axes, bind, concrete
 from camshaft.graph.primitives import Constant, Map, Primitive, sources
 from camshaft.graph.scalars import INT64, DType, Scalar, Source, lift, literal, substitute
 
@@ -49,7 +49,7 @@ class Tensor(Source):
         if self.array is not None and self.array.size:
             fixed = [at if step else 0 for at, step in zip(position, self.array.strides, strict=True)]
             if all(isinstance(at, int) and 0 <= at < n for at, n in zip(fixed, self.array.shape, strict=True)):
-                return literal(self.array[tuple(fixed)], self.dtype)  # type: ignore[index]
+                return literal(self.array[concrete(fixed)], self.dtype)
         return load
 
     def __repr__(self) -> str:
@@ -80,8 +80,7 @@ def in_order(results: Iterable[Tensor]) -> list[Tensor]:
     done: dict[Tensor, None] = {}
     stack = [(result, iter(result.inputs)) for result in reversed(list(results))]
     while stack:
-        tensor, inputs = stack[-1]
-        waiting = next((source for source in inputs if source not in done), None)
+        waiting = next((source for source in stack[-1][1] if source not in done), None)
         if waiting is None:
             done[stack.pop()[0]] = None
         else:

@@ -2,22 +2,25 @@
 matrix product has this form too, as the tactic that always works and that checks the others."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from camshaft.graph.extents import Atom, Axis, Extent, Shape, as_atom, evaluate, product, slope, substitute
-from camshaft.graph.indexing import axes, axis, bind, dense_strides, unflatten
+from camshaft.graph.extents import Atom, Axis, Extent, Shape, as_atom, at_most, evaluate, product, slope, substitute
+from camshaft.graph.indexing import axes, axis, bind, concrete, dense_strides, is_static, unflatten
 from camshaft.graph.layer import Layer, Operand
 from camshaft.graph.primitives import Contraction, Conv, Map, Normalize, Reduce, Stage, loads
 from camshaft.graph.scalars import INT64, Scalar, every, lift, select, variables, walk
 from camshaft.kernels.reads import with_reads
 from camshaft.kernels.tactic import Tactic
 
+At = dict[Atom, Extent]
 NESTED = (Map, Reduce, Normalize, Contraction)
 UNROLLED = 49  # points of a window
 
@@ -46,10 +49,13 @@ class Nest:
     def main_read(self) -> Scalar | None:
         """The read that most of the traffic goes through."""
 
-
         def weight(read: Scalar) -> tuple[int, bool, int]:
             used = variables(read)
-            return len(used.intersection(self.inner + self.outer)), not read.value.is_constant, len(used.intersection(self.inner))
+            return (
+                len(used.intersection(self.inner + self.outer)),
+                not read.value.is_constant,
+                len(used.intersection(self.inner)),
+            )
 
         return max((node for node in self.nodes if node.op == "read"), key=weight, default=None)
 
@@ -72,9 +78,22 @@ def count_of(some: Sequence[Axis]) -> Extent:
     return product(each.extent for each in some)
 
 
-def spread(position: Extent, over: Sequence[Axis]) -> dict[Atom, Extent]:
+def spread(position: Extent, over: Sequence[Axis]) -> At:
     """Each axis's coordinate, given one position that counts through all of them."""
     return bind([each.value for each in over], unflatten(position, [each.extent for each in over]))
+
+
+def each_point(
+    window: Sequence[Axis], loop: Callable[[Extent], contextlib.AbstractContextManager[Extent]]
+) -> Iterator[At]:
+    """Writes the caller's loop body for every point: unrolled if they are few, otherwise in loops."""
+    extents = [each.extent for each in window]
+    if is_static(extents) and at_most(count_of(window), UNROLLED):
+        for point in itertools.product(*map(range, concrete(extents))):
+            yield bind([each.value for each in window], point)
+    else:
+        with contextlib.ExitStack() as loops:
+            yield {each: loops.enter_context(loop(each.extent)) for each in window}
 
 
 def nest_of(layer: Layer) -> Nest:

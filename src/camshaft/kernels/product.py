@@ -44,7 +44,9 @@ class Product(ABC):
         rows, taps, part = axes(self.row_shape, "m"), axes(self.kernel, "t"), axis("section", self.sections)
         index = self.source_index(rows, part, taps)
         at = bind((*rows, part, *taps), (*unflatten(row, self.row_shape), section, *tap))
-        return substitute(self.x.address(index), at), substitute_in(within(index[2:], self.x.shape[2:]) if taps else TRUE, at)
+        return substitute(self.x.address(index), at), substitute_in(
+            within(index[2:], self.x.shape[2:]) if taps else TRUE, at
+        )
 
     def target(self, row: Shape, section: Extent, column: Extent) -> tuple[dict[Atom, Extent], Extent]:
         """The coordinates for the body and the address in the result, given a row's coordinates."""
@@ -121,7 +123,10 @@ class Phases(Convolution):
         self.kernel = tuple(-(-taps // stride) for taps, stride in zip(self.kernel, op.strides, strict=True))
         self.strides, self.sections = (1,) * len(self.kernel), op.groups * math.prod(op.strides)
         sides = zip(layer.result.shape[2:], op.pads, op.strides, strict=True)
-        self.row_shape = (self.row_shape[0], *(ceil_divide(side + (crop % s if aligned else 0), s) for side, crop, s in sides))
+        self.row_shape = (
+            self.row_shape[0],
+            *(ceil_divide(side + (crop % s if aligned else 0), s) for side, crop, s in sides),
+        )
         self.pads = self.pads_of(0)
 
     def _starts(self, section: Extent) -> list[tuple[Extent, Extent]]:
@@ -147,7 +152,7 @@ class Phases(Convolution):
         count, split = len(self.kernel), list(zip(self.kernel, self.spread, strict=True))
         full = padded_to(weights, [*weights.shape[:2], *(taps * stride for taps, stride in split)])
         full = full.reshape(self.groups, -1, weights.shape[1], *(n for pair in split for n in pair))
-        taps = range(3, 3 + 2 * count, 2)
+        taps = tuple(range(3, 3 + 2 * count, 2))
         ordered = np.flip(full, taps).transpose(*(t + 1 for t in taps), 0, *taps, 1, 2)
         return ordered.reshape(-1, self.taps, *ordered.shape[-2:])
 

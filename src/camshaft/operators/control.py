@@ -24,7 +24,9 @@ if TYPE_CHECKING:
     from camshaft.operators.lowering import Lowering
 
 UNROLLED_NODES = 4000  # a loop that comes to no more is written out, and so runs without the host
-Turn = Callable[["Lowering", Sequence[Tensor]], list[Tensor]]  # (number, condition, *state) to (condition, *state, *gathered)
+Turn = Callable[
+    ["Lowering", Sequence[Tensor]], list[Tensor]
+]  # (number, condition, *state) to (condition, *state, *gathered)
 
 
 def _settled(tensor: Tensor) -> int | None:
@@ -44,7 +46,9 @@ def _merged(lowering: Lowering, shapes: Sequence[Shape], first: int) -> Shape:
     return tuple(map(common, zip(*shapes, strict=True)))
 
 
-def branch(lowering: Lowering, node: Node, condition: Tensor, *, then_branch: ir.Graph, else_branch: ir.Graph) -> list[Any]:
+def branch(
+    lowering: Lowering, node: Node, condition: Tensor, *, then_branch: ir.Graph, else_branch: ir.Graph
+) -> list[Any]:
     taken = _settled(condition)
     if taken is not None:
         return lowering.graph(then_branch if taken else else_branch, [])
@@ -60,7 +64,9 @@ def branch(lowering: Lowering, node: Node, condition: Tensor, *, then_branch: ir
             node.same(left, right, "the sizes that it compares, on which a rank depends,")
             return lowering.graph(then_branch, [])
     later = len(lowering.inputs.sizes)
-    results = [given(_merged(lowering, [x.shape for x in same], first), same[0].dtype) for same in zip(*sides, strict=True)]
+    results = [
+        given(_merged(lowering, [x.shape for x in same], first), same[0].dtype) for same in zip(*sides, strict=True)
+    ]
     for scope in scopes:
         scope.inputs = list(captured.values())
     sizes = new_sizes((x.shape for x in results), later)
@@ -78,12 +84,21 @@ def _branch_scope(inner: Lowering, graph: ir.Graph, node: Node) -> Scope:
     return inner.scope
 
 
-def loop(lowering: Lowering, node: Node, limit: Tensor | None = None, condition: Tensor | None = None, *state: Tensor, body: ir.Graph) -> list[Tensor]:
+def loop(
+    lowering: Lowering,
+    node: Node,
+    limit: Tensor | None = None,
+    condition: Tensor | None = None,
+    *state: Tensor,
+    body: ir.Graph,
+) -> list[Tensor]:
     def turn(inner: Lowering, arguments: Sequence[Tensor]) -> list[Tensor]:
         goes_on, *results = inner.tensors_of(body, arguments)
         return [goes_on if condition or not limit else constant(True), *results]
 
-    return _repeat(lowering, node, limit or constant(2**63 - 1, INT64), condition or constant(True), list(state), turn, len(body))
+    return _repeat(
+        lowering, node, limit or constant(2**63 - 1, INT64), condition or constant(True), list(state), turn, len(body)
+    )
 
 
 def scan(
@@ -98,16 +113,21 @@ def scan(
         return slice_(node, x, [-1], [-LARGEST_SIZE - 1], [axis], [-1]) if is_backwards else x
 
     state, sequences = list(inputs[:-num_scan_inputs]), inputs[-num_scan_inputs:]
-    along = [dimension(axis, x.rank) for x, axis in zip(sequences, scan_input_axes or [0] * num_scan_inputs, strict=True)]
+    along = [
+        dimension(axis, x.rank) for x, axis in zip(sequences, scan_input_axes or [0] * num_scan_inputs, strict=True)
+    ]
     sequences = tuple(map(flipped, sequences, along, scan_input_directions or [0] * num_scan_inputs))
     length = sequences[0].shape[along[0]]
 
     def turn(inner: Lowering, arguments: Sequence[Tensor]) -> list[Tensor]:
         here = inner.context(node.label)
-        items = [gather(here, inner.capture(x, lowering), arguments[0], axis=axis) for x, axis in zip(sequences, along, strict=True)]
+        items = [
+            gather(here, inner.capture(x, lowering), arguments[0], axis=axis)
+            for x, axis in zip(sequences, along, strict=True)
+        ]
         return [constant(True), *inner.tensors_of(body, [*arguments[2:], *items])]
 
-    results = _repeat(lowering, node, listed([length], ()), constant(True), state, turn, len(body))
+    results = [*_repeat(lowering, node, listed([length], ()), constant(True), state, turn, len(body))]
     for number, x in enumerate(results[len(state) :]):
         axis = dimension(scan_output_axes[number], x.rank) if scan_output_axes else 0
         x = flipped(x, 0, scan_output_directions[number] if scan_output_directions else 0)
@@ -115,18 +135,27 @@ def scan(
     return results
 
 
-def _repeat(lowering: Lowering, node: Node, limit: Tensor, condition: Tensor, state: list[Tensor], turn: Turn, nodes: int) -> list[Tensor]:
+def _repeat(
+    lowering: Lowering, node: Node, limit: Tensor, condition: Tensor, state: list[Tensor], turn: Turn, nodes: int
+) -> list[Tensor]:
     unrolled = _unrolled(lowering, _settled(limit), condition, state, turn, UNROLLED_NODES // max(nodes, 1))
     if unrolled is not None:
         return unrolled
     first, shapes = len(lowering.inputs.sizes), [x.shape for x in state]
     while True:  # until every dimension that a turn changes is open
-        inner = lowering.inner(captured := {})
-        arguments = [given((), INT64), given((), BOOL), *(given(shape, x.dtype) for shape, x in zip(shapes, state, strict=True))]
+        inner = lowering.inner(captured := dict[Tensor, Tensor]())
+        arguments = [
+            given((), INT64),
+            given((), BOOL),
+            *(given(shape, x.dtype) for shape, x in zip(shapes, state, strict=True)),
+        ]
         inner.scope.outputs = turn(inner, arguments)
         after = [x.shape for x in inner.scope.outputs[1 : 1 + len(state)]]
         opened = [size.value for size in new_sizes(shapes, first)]
-        if all(len(a) == len(b) and all(m == n or m in opened for m, n in zip(a, b, strict=True)) for a, b in zip(shapes, after, strict=True)):
+        if all(
+            len(a) == len(b) and all(m == n or m in opened for m, n in zip(a, b, strict=True))
+            for a, b in zip(shapes, after, strict=True)
+        ):
             break
         shapes = [_merged(lowering, pair, first) for pair in zip(shapes, after, strict=True)]
     inner.scope.inputs, inner.scope.sizes = [*arguments, *captured.values()], new_sizes(shapes, first)
@@ -134,13 +163,19 @@ def _repeat(lowering: Lowering, node: Node, limit: Tensor, condition: Tensor, st
     if _settled(condition) == _settled(inner.scope.outputs[0]) == 1 and (known := known_extents(limit)):
         count = maximum(known[0], 0)
     results = [given(_merged(lowering, [x.shape], first), x.dtype) for x in arguments[2:]]
-    results += [given((count, *_merged(lowering, [x.shape], first)), x.dtype) for x in inner.scope.outputs[1 + len(state) :]]
+    results += [
+        given((count, *_merged(lowering, [x.shape], first)), x.dtype) for x in inner.scope.outputs[1 + len(state) :]
+    ]
     sizes = new_sizes((x.shape for x in results), later)
-    lowering.scope.hosts.append(HostOp(node.label, Loop(len(state)), [limit, condition, *state, *captured], results, sizes, [inner.scope]))
+    lowering.scope.hosts.append(
+        HostOp(node.label, Loop(len(state)), [limit, condition, *state, *captured], results, sizes, [inner.scope])
+    )
     return results
 
 
-def _unrolled(lowering: Lowering, limit: int | None, condition: Tensor, state: list[Tensor], turn: Turn, most: int) -> list[Tensor] | None:
+def _unrolled(
+    lowering: Lowering, limit: int | None, condition: Tensor, state: list[Tensor], turn: Turn, most: int
+) -> list[Tensor] | None:
     """None unless the loop is known to end after 1 to `most` turns."""
     if limit is None or most < limit < LARGEST_SIZE:
         return None
@@ -151,7 +186,11 @@ def _unrolled(lowering: Lowering, limit: int | None, condition: Tensor, state: l
         state = results[: len(state)]
         gathered.append(results[len(state) :])
     columns = list(zip(*gathered, strict=True))
-    if not gathered or (len(gathered) < limit and _settled(condition) != 0) or any(len({x.shape for x in c}) > 1 for c in columns):
+    if (
+        not gathered
+        or (len(gathered) < limit and _settled(condition) != 0)
+        or any(len({x.shape for x in c}) > 1 for c in columns)
+    ):
         del lowering.scope.requirements[checks:]
         return None
     return state + [compose.concat([compose.reshape(x, (1, *x.shape)) for x in column], 0) for column in columns]

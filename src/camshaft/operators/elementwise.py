@@ -55,11 +55,7 @@ elementwise("PRelu")(lambda x, slope: select(x < 0, x * slope, x))
 elementwise("LeakyRelu")(lambda x, *, alpha=0.01: select(x < 0, x * alpha, x))
 elementwise("ThresholdedRelu")(lambda x, *, alpha=1.0: select(x > alpha, x, 0))
 elementwise("Softsign")(lambda x: x / (1 + abs(x)))
-elementwise("Mish")(lambda x: x * apply("tanh", softplus(x)))
-elementwise("Swish")(lambda x, *, alpha=1.0: x * sigmoid(x * alpha))
-elementwise("HardSwish")(lambda x: x * hard_sigmoid(x, alpha=1 / 6))
 elementwise("Celu")(lambda x, *, alpha=1.0: select(x > 0, x, alpha * (apply("exp", x / alpha) - 1)))
-elementwise("Selu")(lambda x, *, alpha=1.6732632423543772, gamma=1.0507009873554805: gamma * elu(x, alpha=alpha))
 elementwise("BitShift")(lambda x, y, *, direction: apply("shl" if direction == "LEFT" else "shr", x, y))
 
 
@@ -85,6 +81,12 @@ def elu(x: Scalar, *, alpha: float = 1.0) -> Scalar:
 @elementwise("Softplus")
 def softplus(x: Scalar) -> Scalar:
     return apply("max", x, 0) + apply("log1p", apply("exp", -abs(x)))
+
+
+elementwise("Mish")(lambda x: x * apply("tanh", softplus(x)))
+elementwise("Swish")(lambda x, *, alpha=1.0: x * sigmoid(x * alpha))
+elementwise("HardSwish")(lambda x: x * hard_sigmoid(x, alpha=1 / 6))
+elementwise("Selu")(lambda x, *, alpha=1.6732632423543772, gamma=1.0507009873554805: gamma * elu(x, alpha=alpha))
 
 
 @elementwise("Gelu")

@@ -53,7 +53,11 @@ def fall_back(lowering: Lowering, node: ir.Node, opsets: Mapping[str, int]) -> l
             feeds[str(value.name)] = tensor
             names |= {f"={extent}": extent for extent in tensor.shape}
             shape = [extent if isinstance(extent, int) else f"={extent}" for extent in tensor.shape]
-            graph.input.append(onnx.helper.make_tensor_value_info(str(value.name), onnx.helper.np_dtype_to_tensor_dtype(tensor.dtype), shape))
+            graph.input.append(
+                onnx.helper.make_tensor_value_info(
+                    str(value.name), onnx.helper.np_dtype_to_tensor_dtype(tensor.dtype), shape
+                )
+            )
 
     wanted = [value for value in node.outputs if value.name]
     session = _session(graph, wanted, opsets, lowering.model.ir.ir_version)[1]
@@ -64,12 +68,31 @@ def fall_back(lowering: Lowering, node: ir.Node, opsets: Mapping[str, int]) -> l
             results[value] = Foreign(f"the type {found.type} is not supported")
             continue
         shape = found.shape or [None] * _rank(session, found.name, feeds, value)
-        results[value] = given([n if isinstance(n, int) else names.get(n) or lowering.inputs.new_size("?") for n in shape], dtype)
+        results[value] = given(
+            [n if isinstance(n, int) else names.get(n) or lowering.inputs.new_size("?") for n in shape], dtype
+        )
     if tensors := {value: result for value, result in results.items() if isinstance(result, Tensor)}:
         work = Fallback(_session(graph, list(tensors), opsets, lowering.model.ir.ir_version)[0], tuple(feeds))
-        reasons = [(name_of(each), qualified(each), lowering.reasons.get(each, "it lies between two nodes that have no kernel")) for each in nodes]
+        reasons = [
+            (
+                name_of(each),
+                qualified(each),
+                lowering.reasons.get(each, "it lies between two nodes that have no kernel"),
+            )
+            for each in nodes
+        ]
         sizes = new_sizes((x.shape for x in tensors.values()), first)
-        lowering.scope.hosts.append(HostOp(f"{node.op_type} node {name_of(node)!r}", work, list(feeds.values()), list(tensors.values()), sizes, (), reasons))
+        lowering.scope.hosts.append(
+            HostOp(
+                f"{node.op_type} node {name_of(node)!r}",
+                work,
+                list(feeds.values()),
+                list(tensors.values()),
+                sizes,
+                (),
+                reasons,
+            )
+        )
     return [results.get(value) or Foreign("it has no name") for value in node.outputs]
 
 
@@ -91,10 +114,16 @@ def _joins(lowering: Lowering, node: ir.Node, room: int) -> bool:
         return False
     if node in lowering.reasons:
         return True
-    return room > 1 and node.op_type not in HEAVY and any(_joins(lowering, before, room - 1) for before in node.predecessors())
+    return (
+        room > 1
+        and node.op_type not in HEAVY
+        and any(_joins(lowering, before, room - 1) for before in node.predecessors())
+    )
 
 
-def _session(graph: onnx.GraphProto, outputs: list[ir.Value], opsets: Mapping[str, int], version: int) -> tuple[bytes, Any]:
+def _session(
+    graph: onnx.GraphProto, outputs: list[ir.Value], opsets: Mapping[str, int], version: int
+) -> tuple[bytes, Any]:
     del graph.output[:]
     graph.output.extend(onnx.ValueInfoProto(name=value.name) for value in outputs)
     imports = [onnx.helper.make_opsetid(*pair) for pair in opsets.items()]
@@ -108,7 +137,10 @@ def _session(graph: onnx.GraphProto, outputs: list[ir.Value], opsets: Mapping[st
 def _rank(session: Any, name: str, feeds: Mapping[str, Tensor], value: ir.Value) -> int:
     """ONNX Runtime describes a scalar and an unknown rank alike, so the piece is tried."""
     for side, fill in (1, 1), (16, 1), (1, 0):
-        trial = {key: np.full([n if isinstance(n, int) else side for n in x.shape], fill, x.dtype) for key, x in feeds.items()}
+        trial = {
+            key: np.full([n if isinstance(n, int) else side for n in x.shape], fill, x.dtype)
+            for key, x in feeds.items()
+        }
         try:
             return int(session.run([name], trial)[0].ndim)
         except Exception:  # these inputs do not suit it

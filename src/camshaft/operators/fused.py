@@ -26,7 +26,11 @@ def _activated(node: Node, x: Tensor, name: str, parameters: Sequence[float]) ->
         return node.map(lambda value: clamp(value, *parameters), x, dtype=x.dtype)
     if name not in SCALAR_OPERATORS:
         raise UnsupportedError(f"its activation {name} is not known")
-    return node.map(functools.partial(SCALAR_OPERATORS[name], **dict(zip(["alpha", "beta"], parameters, strict=False))), x, dtype=x.dtype)
+    return node.map(
+        functools.partial(SCALAR_OPERATORS[name], **dict(zip(["alpha", "beta"], parameters, strict=False))),
+        x,
+        dtype=x.dtype,
+    )
 
 
 @operator("com.microsoft.FusedConv")
@@ -45,7 +49,17 @@ def fused_gemm(node: Node, *inputs: Tensor, activation: str, **attributes: Any) 
 
 
 @operator("com.microsoft.FusedMatMul")
-def fused_matmul(node: Node, a: Tensor, b: Tensor, *, alpha: float = 1.0, transA: int = 0, transB: int = 0, transBatchA: int = 0, transBatchB: int = 0) -> Tensor:
+def fused_matmul(
+    node: Node,
+    a: Tensor,
+    b: Tensor,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    transBatchA: int = 0,
+    transBatchB: int = 0,
+) -> Tensor:
     def arranged(x: Tensor, swapped: int, batch_second: int) -> Tensor:
         order = [*range(1, x.rank - 1), 0, x.rank - 1] if batch_second else list(range(x.rank))
         return transpose(x, order[:-2] + order[:-3:-1] if swapped else order)
@@ -56,7 +70,11 @@ def fused_matmul(node: Node, a: Tensor, b: Tensor, *, alpha: float = 1.0, transA
 
 @operator("com.microsoft.Gelu", "com.microsoft.BiasGelu", "com.microsoft.FastGelu")
 def biased_gelu(node: Node, x: Tensor, bias: Tensor | None = None) -> Tensor:
-    return node.map(functools.partial(gelu, approximate="tanh" if node.op_type == "FastGelu" else "none"), _sum(node, x, bias), dtype=x.dtype)
+    return node.map(
+        functools.partial(gelu, approximate="tanh" if node.op_type == "FastGelu" else "none"),
+        _sum(node, x, bias),
+        dtype=x.dtype,
+    )
 
 
 @operator("com.microsoft.QuickGelu")
@@ -68,12 +86,19 @@ def quick_gelu(node: Node, x: Tensor, *, alpha: float = 1.702) -> Tensor:
 
 
 @operator("com.microsoft.SkipLayerNormalization", "com.microsoft.SkipSimplifiedLayerNormalization")
-def skip_norm(node: Node, x: Tensor, skip: Tensor, scale: Tensor, *others: Tensor | None, epsilon: float = 1e-12) -> list[Tensor]:
+def skip_norm(
+    node: Node, x: Tensor, skip: Tensor, scale: Tensor, *others: Tensor | None, epsilon: float = 1e-12
+) -> list[Tensor]:
     if any(node.wanted[1:3]):
         raise UnsupportedError("its outputs of statistics are not supported")
     is_rms = "Simplified" in node.op_type
-    shift, bias, *_ = (*[None] * is_rms, *others, None, None)
+    given: list[Tensor | None] = [*[None] * is_rms, *others, None, None]
+    shift, bias = given[:2]
     total = _sum(node, x, skip, bias)
     alone = dataclasses.replace(node, wanted=[True])
-    y = rms_norm(alone, total, scale, epsilon=epsilon) if is_rms else layer_norm(alone, total, scale, shift, epsilon=epsilon)[0]
+    y = (
+        rms_norm(alone, total, scale, epsilon=epsilon)
+        if is_rms
+        else layer_norm(alone, total, scale, shift, epsilon=epsilon)[0]
+    )
     return [y, y, y, total]

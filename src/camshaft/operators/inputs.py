@@ -49,7 +49,7 @@ def declare_inputs(values: Sequence[ir.Value], shapes: Mapping[str, Any]) -> Inp
         name = str(value.name)
         if not isinstance(value.type, ir.TensorType):
             raise UnsupportedError(f"the input {name!r} is not a tensor; cut the graph after it with inputs=")
-        shape, seen = [], set()
+        shape, seen = list[Extent](), set()
         for at, (declared, asked) in enumerate(_dimensions(value, shapes.get(name))):
             if isinstance(declared, int):
                 shape.append(declared)
@@ -67,14 +67,20 @@ def declare_inputs(values: Sequence[ir.Value], shapes: Mapping[str, Any]) -> Inp
 
 def _dimensions(value: ir.Value, given: Any) -> list[tuple[Any, Range | None]]:
     """Each dimension as the model declares it (a number, a name or None), with its range."""
-    declared = None if value.shape is None else [d.value if not isinstance(d, int) else d if d >= 0 else None for d in value.shape]
+    declared = (
+        None
+        if value.shape is None
+        else [d.value if not isinstance(d, int) else d if d >= 0 else None for d in value.shape]
+    )
     if given is None:
         if declared is None:
             raise OptionError(f"the input {value.name!r} declares no shape; give it one with shapes= or --shape")
         return [(dimension, None) for dimension in declared]
     ranges = _ranges(str(value.name), given)
     declared = [None] * len(ranges) if declared is None else declared
-    if len(declared) != len(ranges) or any(isinstance(d, int) and r != (d, d, d) for d, r in zip(declared, ranges, strict=True)):
+    if len(declared) != len(ranges) or any(
+        isinstance(d, int) and r != (d, d, d) for d, r in zip(declared, ranges, strict=True)
+    ):
         shown = ["?" if dimension is None else dimension for dimension in declared]
         raise OptionError(f"the input {value.name!r} has the shape {shown} in the model, which {given} does not fit")
     return list(zip(declared, ranges, strict=True))
@@ -86,7 +92,9 @@ def _ranges(name: str, given: Any) -> list[Range]:
         low, usual, high = ([operator.index(size) for size in shape] for shape in three)
         ranges = list(zip(low, usual, high, strict=True))
     except (TypeError, ValueError):
-        raise OptionError(f"the shape of {name!r} must be one shape or (smallest, usual, largest), not {given!r}") from None
+        raise OptionError(
+            f"the shape of {name!r} must be one shape or (smallest, usual, largest), not {given!r}"
+        ) from None
     if not all(0 <= low <= usual <= high for low, usual, high in ranges):
         raise OptionError(f"the sizes of {name!r} must satisfy 0 <= smallest <= usual <= largest, but are {given}")
     return ranges

@@ -24,7 +24,10 @@ def matmul(node: Node, a: Tensor, b: Tensor) -> Tensor:
         return reshape(y, y.shape[:-2] + y.shape[-1:])
     depth = node.same(a.shape[-1], b.shape[-2], "the inner sizes of the product")
     batch = node.broadcast(a.shape[:-2], b.shape[:-2])
-    a, b = (view(x, shape, axes(shape)) for x, shape in [(a, (*a.shape[:-1], depth)), (b, (*b.shape[:-2], depth, b.shape[-1]))])
+    a, b = (
+        view(x, shape, axes(shape))
+        for x, shape in [(a, (*a.shape[:-1], depth)), (b, (*b.shape[:-2], depth, b.shape[-1]))]
+    )
     a = expand(a, batch + a.shape[-2:])
     b = reshape(b, b.shape[-2:]) if product(b.shape[:-2]) == 1 else expand(b, batch + b.shape[-2:])
     return make(MatMul(partial(0, a.dtype), a, b), (*a.shape[:-1], b.shape[-1]), a.dtype)
@@ -36,7 +39,11 @@ def gemm(
     *, alpha: float = 1.0, beta: float = 1.0, transA: int = 0, transB: int = 0,
 ) -> Tensor:  # fmt: skip
     def times(value: Scalar, factor: float) -> Scalar:
-        return value * factor if value.dtype.kind == "f" or factor % 1 == 0 else (value.to(FLOAT64) * factor).to(value.dtype)
+        return (
+            value * factor
+            if value.dtype.kind == "f" or factor % 1 == 0
+            else (value.to(FLOAT64) * factor).to(value.dtype)
+        )
 
     y = matmul(node, transpose(a, (1, 0)) if transA else a, transpose(b, (1, 0)) if transB else b)
     if c is None or beta == 0:
@@ -54,7 +61,9 @@ def einsum(node: Node, *operands: Tensor, equation: str) -> Tensor:
     if len(terms) != len(operands):
         raise ModelError(f"the equation {equation!r} does not have {len(operands)} operands")
     spare = max(x.rank - len(term.replace("...", "")) for x, term in zip(operands, terms, strict=True))
-    labelled = [(x, _labels(term, x.rank - len(term.replace("...", "")))) for x, term in zip(operands, terms, strict=True)]
+    labelled = [
+        (x, _labels(term, x.rank - len(term.replace("...", "")))) for x, term in zip(operands, terms, strict=True)
+    ]
     if not arrow:
         counts = collections.Counter(given.replace(".", "").replace(",", ""))
         result = "..." + "".join(sorted(label for label, count in counts.items() if count == 1))

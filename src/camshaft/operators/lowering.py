@@ -31,10 +31,14 @@ def lower(model: Model, inputs: Inputs) -> Scope:
     lowering = Lowering(model, inputs)
     results = lowering.run()
     if lowering.refused:
-        raise UnsupportedError(refusal([(name_of(node), qualified(node), why) for node, why in lowering.refused.items()]))
+        raise UnsupportedError(
+            refusal([(name_of(node), qualified(node), why) for node, why in lowering.refused.items()])
+        )
     for value, result in zip(model.ir.graph.outputs, results, strict=True):
         if not isinstance(result, Tensor):
-            raise UnsupportedError(f"the output {value.name!r} is no tensor of numbers; end the graph before it with outputs=")
+            raise UnsupportedError(
+                f"the output {value.name!r} is no tensor of numbers; end the graph before it with outputs="
+            )
         lowering.scope.outputs.append(result)
     return lowering.scope
 
@@ -161,13 +165,23 @@ class Lowering:
             raise UnsupportedError(f"this form of it is not known ({error})") from None
         try:
             results = function(context, *inputs, **attributes)
-        except (ModelError, AssertionError, AttributeError, ArithmeticError, LookupError, TypeError, ValueError) as error:
+        except (
+            ModelError,
+            AssertionError,
+            AttributeError,
+            ArithmeticError,
+            LookupError,
+            TypeError,
+            ValueError,
+        ) as error:
             if isinstance(error, UnsupportedError) or (isinstance(error, ModelError) and error.__cause__):
                 raise
             # Operators trust the ONNX specification, so a node that breaks it fails in one of these ways.
             reason = error if isinstance(error, ModelError) else f"it is malformed ({type(error).__name__}: {error})"
             shapes = ", ".join(f"{x.dtype.name}{list(x.shape)}" for x in inputs if x)
-            raise ModelError(f"{context.label} with inputs {shapes}: {reason}. Check the model and the shapes given") from error
+            raise ModelError(
+                f"{context.label} with inputs {shapes}: {reason}. Check the model and the shapes given"
+            ) from error
         results = [results] if isinstance(results, Tensor) else results
         _credit(results, name_of(shown))
         return results

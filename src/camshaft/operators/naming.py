@@ -16,7 +16,9 @@ def reads(node: ir.Node) -> list[ir.Value]:
     found = [value for value in node.inputs if value and value.name]
     for graph in (a.as_graph() for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH):
         own = {*graph.inputs, *graph.initializers.values(), *(value for inner in graph for value in inner.outputs)}
-        found += [value for value in [*(v for inner in graph for v in reads(inner)), *graph.outputs] if value not in own]
+        found += [
+            value for value in [*(v for inner in graph for v in reads(inner)), *graph.outputs] if value not in own
+        ]
     return found
 
 

@@ -54,7 +54,14 @@ def per_channel(node: Node, vector: Tensor, x: Tensor) -> Tensor:
 
 @operator("LayerNormalization")
 def layer_norm(
-    node: Node, x: Tensor, scale: Tensor, bias: Tensor | None = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+    node: Node,
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
 ) -> list[Tensor]:
     over = range(dimension(axis, x.rank), x.rank)
 
@@ -69,7 +76,9 @@ def layer_norm(
 
 
 @operator("RMSNormalization", "SimplifiedLayerNormalization")
-def rms_norm(node: Node, x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Tensor:
+def rms_norm(
+    node: Node, x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Tensor:
     over, value = tuple(range(dimension(axis, x.rank), x.rank)), x[axes(x.shape)]
     body = value * (1 / apply("sqrt", partial(0, value.dtype) / _count(x, over, value) + epsilon))
     return _scaled(node, make(Normalize(body, over, (Stage("add", value * value),)), x.shape, x.dtype), scale, None)
@@ -115,11 +124,15 @@ def lp_norm(node: Node, x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
     value = x[axes(x.shape)]
     length = partial(0, value.dtype) if p == 1 else apply("sqrt", partial(0, value.dtype))
     stage = Stage("add", abs(value) if p == 1 else value * value)
-    return make(Normalize(select(length.equals(0), 0, value / length), (dimension(axis, x.rank),), (stage,)), x.shape, x.dtype)
+    return make(
+        Normalize(select(length.equals(0), 0, value / length), (dimension(axis, x.rank),), (stage,)), x.shape, x.dtype
+    )
 
 
 @operator("LRN")
-def local_response(node: Node, x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Tensor:
+def local_response(
+    node: Node, x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Tensor:
     def square(i: Shape, r: Shape) -> Scalar:
         neighbour = x.padded(replaced(i, 1, i[1] + r[0] - (size - 1) // 2), 0)
         return neighbour * neighbour

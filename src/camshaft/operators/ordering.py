@@ -43,7 +43,9 @@ def cumulative(node: Node, x: Tensor, axis: Tensor, *, exclusive: int = 0, rever
 
 
 @operator("TopK")
-def top_k(node: Node, x: Tensor, k: Integers | int, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> list[Tensor]:
+def top_k(
+    node: Node, x: Tensor, k: Integers | int, *, axis: int = -1, largest: int = 1, sorted: int = 1
+) -> list[Tensor]:
     """An element's rank is the number of others ahead of it. A NaN counts as the largest."""
     at, (count,) = dimension(axis, x.rank), node.sizes([k] if isinstance(k, int) else k)
     size = x.shape[at]
@@ -57,7 +59,9 @@ def top_k(node: Node, x: Tensor, k: Integers | int, *, axis: int = -1, largest: 
         return (wins | (~loses & (lift(r[0], INT64) < i[at]))).to(INT32)
 
     ranks, shape = reduce(x.shape, [size], "add", is_ahead), replaced(x.shape, at, count)
-    found = reduce(shape, [size], "add", lambda i, r: select(ranks[replaced(i, at, r[0])].equals(i[at]), lift(r[0], INT32), 0))
+    found = reduce(
+        shape, [size], "add", lambda i, r: select(ranks[replaced(i, at, r[0])].equals(i[at]), lift(r[0], INT32), 0)
+    )
     return [generate(shape, lambda i: x[*i[:at], found[i].to(INT64), *i[at + 1 :]], x.dtype), cast(found, INT64)]
 
 

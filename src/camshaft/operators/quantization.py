@@ -43,22 +43,43 @@ def quantize(
 ) -> Tensor:  # fmt: skip
     dtype = zero.dtype if zero else dtype_of(output_dtype) if output_dtype else np.dtype("u1")
     scale = cast(scale, FLOAT32)
-    return generate(x.shape, lambda i: _quantized(x[i].to(FLOAT32) / _along(scale, i, axis, block_size), _along(zero, i, axis, block_size), dtype))
+    return generate(
+        x.shape,
+        lambda i: _quantized(
+            x[i].to(FLOAT32) / _along(scale, i, axis, block_size), _along(zero, i, axis, block_size), dtype
+        ),
+    )
 
 
 @operator("DequantizeLinear")
-def dequantize(node: Node, x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0) -> Tensor:
-    centred, dtype = _centred(x, zero, axis, FLOAT32, block_size), dtype_of(output_dtype) if output_dtype else scale.dtype
+def dequantize(
+    node: Node,
+    x: Tensor,
+    scale: Tensor,
+    zero: Tensor | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> Tensor:
+    centred, dtype = (
+        _centred(x, zero, axis, FLOAT32, block_size),
+        dtype_of(output_dtype) if output_dtype else scale.dtype,
+    )
     return generate(x.shape, lambda i: centred[i] * _along(scale, i, axis, block_size), dtype)
 
 
 @operator("MatMulInteger")
-def matmul_integer(node: Node, a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None) -> Tensor:
+def matmul_integer(
+    node: Node, a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
+) -> Tensor:
     return matmul(node, _centred(a, _vector(a_zero), -2, INT32), _centred(b, _vector(b_zero), -1, INT32))
 
 
 @operator("ConvInteger")
-def conv_integer(node: Node, x: Tensor, w: Tensor, x_zero: Tensor | None = None, w_zero: Tensor | None = None, **window: Any) -> Tensor:
+def conv_integer(
+    node: Node, x: Tensor, w: Tensor, x_zero: Tensor | None = None, w_zero: Tensor | None = None, **window: Any
+) -> Tensor:
     return conv(node, _centred(x, x_zero, 1, INT32), _centred(w, w_zero, 0, INT32), **window)
 
 
@@ -71,7 +92,9 @@ def _vector(parameter: Tensor | None) -> Tensor | None:
 def _requantized(sums: Tensor, factors: list[tuple[Tensor | None, int]], scale: Tensor, zero: Tensor) -> Tensor:
     def element(i: Shape) -> Scalar:
         first, second = (_along(factor and cast(factor, FLOAT32), i, axis) for factor, axis in factors)
-        return _quantized(sums[i] * (first * second / _along(cast(scale, FLOAT32), i, 0)), _along(zero, i, 0), zero.dtype)
+        return _quantized(
+            sums[i] * (first * second / _along(cast(scale, FLOAT32), i, 0)), _along(zero, i, 0), zero.dtype
+        )
 
     return generate(sums.shape, element)
 
@@ -86,5 +109,11 @@ def quantized_matmul(node: Node, *inputs: Tensor) -> Tensor:
 @operator("QLinearConv")
 def quantized_conv(node: Node, *inputs: Tensor, **window: Any) -> Tensor:
     x, x_scale, x_zero, w, w_scale, w_zero, scale, zero, *bias = inputs
-    sums = conv(node, _centred(x, x_zero, 1, FLOAT32), _centred(w, w_zero, 0, FLOAT32), *(cast(b, FLOAT32) for b in bias), **window)
+    sums = conv(
+        node,
+        _centred(x, x_zero, 1, FLOAT32),
+        _centred(w, w_zero, 0, FLOAT32),
+        *(cast(b, FLOAT32) for b in bias),
+        **window,
+    )
     return _requantized(sums, [(x_scale, 1), (w_scale, 1)], scale, zero)

@@ -7,6 +7,7 @@ from typing import Any
 
 from camshaft.errors import UnsupportedError
 from camshaft.graph.compose import generate, make, narrow, reshape, transpose
+from camshaft.graph.extents import Extent
 from camshaft.graph.indexing import axes
 from camshaft.graph.primitives import Phase, Recurrent, gate_product
 from camshaft.graph.scalars import FLOAT32, FLOAT64, INT64, TRUE, Scalar, lift, literal, partial, select
@@ -29,14 +30,18 @@ class Cell:
         *, hidden_size: int = 0, direction: str = "forward", layout: int = 0, clip: float | None = None,
         activations: Sequence[str] = (), activation_alpha: Sequence[float] = (), activation_beta: Sequence[float] = (),
     ) -> None:  # fmt: skip
-        x, w, r, self.bias, self.lengths, *self.starts = [*inputs, *[None] * 5][: 5 + states]
+        given: list[Any] = [*inputs, *[None] * 5]
+        x, w, r, self.bias, self.lengths, *self.starts = given[: 5 + states]
         if x.dtype == FLOAT64 or not isinstance(r.shape[2], int):
             raise UnsupportedError("it must be in float32 or float16, with a fixed hidden size")
         self.gates, self.layout, self.clip, self.dtype = gates, layout, clip, x.dtype
         self.backwards = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}[direction]
         x = transpose(x, (1, 0, 2)) if layout else x
-        (self.steps, batch, width), directions, self.hidden = x.shape, len(self.backwards), r.shape[2]
-        node.same(r.size, directions * gates * self.hidden**2, "the size of the recurrent weights and their expected size")
+        self.steps: Extent = x.shape[0]
+        (batch, width), directions, self.hidden = x.shape[1:], len(self.backwards), r.shape[2]
+        node.same(
+            r.size, directions * gates * self.hidden**2, "the size of the recurrent weights and their expected size"
+        )
         node.same(w.size, directions * gates * self.hidden * width, "the size of the weights and their expected size")
         for start in filter(None, self.starts):
             node.same(start.shape[1 - layout], batch, "the batch sizes of the input and of the first state")
@@ -98,7 +103,11 @@ def _activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[
         if name.lower() not in ACTIVATIONS:
             raise UnsupportedError(f"its activation {name} is not known")
         function = ACTIVATIONS[name.lower()]
-        taken = {key: values.pop(0) for key, values in left.items() if values and key in inspect.signature(function).parameters}
+        taken = {
+            key: values.pop(0)
+            for key, values in left.items()
+            if values and key in inspect.signature(function).parameters
+        }
         functions.append(functools.partial(function, **taken))
     return list(functions)
 

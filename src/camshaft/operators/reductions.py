@@ -59,7 +59,9 @@ PLANS: dict[str, Callable[[Scalar, Extent], Plan]] = {
 
 
 @operator(*PLANS)
-def reduce(node: Node, x: Tensor, axes: Integers | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Tensor:
+def reduce(
+    node: Node, x: Tensor, axes: Integers | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+) -> Tensor:
     over = [] if axes is None else dimensions_of(axes, x.rank)
     return reduced(x, over if over or noop_with_empty_axes else range(x.rank), keepdims, PLANS[node.op_type])
 

@@ -112,19 +112,33 @@ def _stretches(node: Node, old: Shape, scales: Any, sizes: Integers | None, poli
 
 @operator("Upsample")
 def upsample(node: Node, x: Tensor, scales: Tensor | Sequence[float], *, mode: str = "nearest") -> Tensor:
-    return _resize(node, x, None, scales, None, mode=mode.removeprefix("bi"), coordinate_transformation_mode="asymmetric", nearest_mode="")
+    return _resize(
+        node,
+        x,
+        None,
+        scales,
+        None,
+        mode=mode.removeprefix("bi"),
+        coordinate_transformation_mode="asymmetric",
+        nearest_mode="",
+    )
 
 
 @operator("Resize")
 def resize(node: Node, x: Tensor, *inputs: Any, **attributes: Any) -> Tensor:
-    return upsample(node, x, *inputs, **attributes) if node.opset < 11 else _resize(node, x, *[*inputs, None, None, None][:3], **attributes)
+    return (
+        upsample(node, x, *inputs, **attributes)
+        if node.opset < 11
+        else _resize(node, x, *[*inputs, None, None, None][:3], **attributes)
+    )
 
 
 def _resize(
     node: Node, x: Tensor, roi: Tensor | None, scales: Any, sizes: Tensor | None,
-    *, mode: str = "nearest", coordinate_transformation_mode: str = "half_pixel", nearest_mode: str = "round_prefer_floor",
-    cubic_coeff_a: float = -0.75, exclude_outside: int = 0, extrapolation_value: float = 0.0, antialias: int = 0,
-    axes: list[int] | None = None, keep_aspect_ratio_policy: str = "stretch",
+    *, mode: str = "nearest", coordinate_transformation_mode: str = "half_pixel",
+    nearest_mode: str = "round_prefer_floor", cubic_coeff_a: float = -0.75, exclude_outside: int = 0,
+    extrapolation_value: float = 0.0, antialias: int = 0, axes: list[int] | None = None,
+    keep_aspect_ratio_policy: str = "stretch",
 ) -> Tensor:  # fmt: skip
     if antialias:
         raise UnsupportedError("antialiasing is not supported")
@@ -151,7 +165,10 @@ def _resize(
         choices = [taps(stretches[d], at[d]) if d in at else [(lift(i[d], INT64), _real(1))] for d in range(x.rank)]
         terms = []
         for corner in itertools.product(*choices):
-            value, weight = x[[position for position, _ in corner]], functools.reduce(Scalar.__mul__, [w for _, w in corner])
+            value, weight = (
+                x[[position for position, _ in corner]],
+                functools.reduce(Scalar.__mul__, [w for _, w in corner]),
+            )
             terms.append(value if mode == "nearest" else value.to(FLOAT32) * weight)
         result = functools.reduce(Scalar.__add__, terms).to(x.dtype)
         is_inside = every((at[d] >= 0) & (at[d] <= x.shape[d] - 1) for d in at) if crops else TRUE

@@ -31,7 +31,9 @@ def _between(at: Scalar) -> list[Tap]:
 
 
 @operator("GridSample", "com.microsoft.GridSample")
-def grid_sample(node: Node, x: Tensor, grid: Tensor, *, mode: str = "linear", padding_mode: str = "zeros", align_corners: int = 0) -> Tensor:
+def grid_sample(
+    node: Node, x: Tensor, grid: Tensor, *, mode: str = "linear", padding_mode: str = "zeros", align_corners: int = 0
+) -> Tensor:
     node.same(grid.shape[-1], x.rank - 2, "the grid's last size and the number of the image's sides")
     batch = node.same(x.shape[0], grid.shape[0], "the batch sizes")
 
@@ -46,13 +48,18 @@ def grid_sample(node: Node, x: Tensor, grid: Tensor, *, mode: str = "linear", pa
         at = (unit + 1) / 2 * (size - 1) if align_corners else ((unit + 1) * size - 1) / 2
         if "cubic" in mode:
             places = [apply("floor", at) + offset for offset in (-1, 0, 1, 2)]
-            return [(bordered(place, size), cubic_weight(abs(at - place), -0.75, n in (1, 2))) for n, place in enumerate(places)]
+            return [
+                (bordered(place, size), cubic_weight(abs(at - place), -0.75, n in (1, 2)))
+                for n, place in enumerate(places)
+            ]
         at = bordered(at, size)
         return [(apply("rint", at), lift(1, at.dtype))] if mode == "nearest" else _between(at)
 
     def element(i: Shape) -> Scalar:
         units = [grid[i[0], *i[2:], side] for side in reversed(range(x.rank - 2))]
-        return _blend(x, i[:2], [taps(u, lift(size, u.dtype)) for u, size in zip(units, x.shape[2:], strict=True)]).to(x.dtype)
+        return _blend(x, i[:2], [taps(u, lift(size, u.dtype)) for u, size in zip(units, x.shape[2:], strict=True)]).to(
+            x.dtype
+        )
 
     if x.rank > 4 and "cubic" in mode:
         raise UnsupportedError("it is cubic in more than two dimensions")
@@ -72,12 +79,16 @@ def roi_align(
 
     def term(i: Shape, r: Shape) -> Scalar:
         places, taps = [], []
-        for side, bins, cell, step, size in zip((1, 0), (output_height, output_width), i[2:], r, x.shape[2:], strict=True):
+        for side, bins, cell, step, size in zip(
+            (1, 0), (output_height, output_width), i[2:], r, x.shape[2:], strict=True
+        ):
             start, end = (boxes[i[0], side + k].to(FLOAT32) * spatial_scale - 0.5 * is_centred for k in (0, 2))
             width = (end - start if is_centred else apply("max", end - start, 1)) / bins
             at = start + lift(cell, FLOAT32) * width + (lift(step, FLOAT32) + 0.5) * width / sampling_ratio
             places.append((at >= -1) & (at <= size))
             taps.append(_between(clamp(at, 0, size - 1)))
-        return select(every(places), _blend(x, [checked(samples[i[0],], x.shape[0]), i[1]], taps), 0) / sampling_ratio**2
+        return (
+            select(every(places), _blend(x, [checked(samples[i[0],], x.shape[0]), i[1]], taps), 0) / sampling_ratio**2
+        )
 
     return reduce((count, x.shape[1], output_height, output_width), [sampling_ratio] * 2, "add", term, x.dtype)

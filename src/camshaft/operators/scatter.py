@@ -21,11 +21,24 @@ Lands = Callable[[Shape, Extent], Scalar]  # whether update number n lands on an
 Update = Callable[[Shape, Extent | Scalar], Scalar]
 
 
-def _scattered(x: Tensor, count: Extent, lands: Lands, update: Update, reduction: str, latest: Tensor | None = None, shared: int = 0) -> Tensor:
+def _scattered(
+    x: Tensor,
+    count: Extent,
+    lands: Lands,
+    update: Update,
+    reduction: str,
+    latest: Tensor | None = None,
+    shared: int = 0,
+) -> Tensor:
     """The last `shared` dimensions have no say in where an update lands."""
     if reduction != "none":
         affordable(x.size * count)
-        total = reduce(x.shape, [count], reduction, lambda i, r: select(lands(i, r[0]), update(i, r[0]), neutral(reduction, x.dtype)))
+        total = reduce(
+            x.shape,
+            [count],
+            reduction,
+            lambda i, r: select(lands(i, r[0]), update(i, r[0]), neutral(reduction, x.dtype)),
+        )
         return generate(x.shape, lambda i: apply(reduction, x[i], total[i]), x.dtype)
     lead = x.shape[: x.rank - shared]
     if latest is None:
@@ -48,7 +61,10 @@ def scatter_nd(node: Node, x: Tensor, indices: Tensor, updates: Tensor, *, reduc
     node.same(updates.size, count * product(rest), "the number of updates and the number that the indices ask for")
     rows, listed = reshape(updates, (count, *rest)), reshape(indices, (count, depth))
     steps = list(enumerate(zip(lead, dense_strides(lead), strict=True)))
-    targets = generate([count], lambda n: sum((wrapped(node, listed, (n[0], d), size) * step for d, (size, step) in steps), lift(0, INT64)))
+    targets = generate(
+        [count],
+        lambda n: sum((wrapped(node, listed, (n[0], d), size) * step for d, (size, step) in steps), lift(0, INT64)),
+    )
     latest = None
     if targets.array is not None and is_static(lead):
         table = np.full(concrete(lead), -1, np.int32)
@@ -58,15 +74,21 @@ def scatter_nd(node: Node, x: Tensor, indices: Tensor, updates: Tensor, *, reduc
     def lands(i: Shape, number: Extent) -> Scalar:
         return targets[number,].equals(flatten(i[:depth], lead))
 
-    return _scattered(x, count, lands, lambda i, number: rows.padded((number, *i[depth:]), 0), reduction, latest, len(rest))
+    return _scattered(
+        x, count, lands, lambda i, number: rows.padded((number, *i[depth:]), 0), reduction, latest, len(rest)
+    )
 
 
 @operator("ScatterElements", "Scatter")
-def scatter_elements(node: Node, x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none") -> Tensor:
+def scatter_elements(
+    node: Node, x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none"
+) -> Tensor:
     at = dimension(axis, x.rank)
     targets = generate(indices.shape, lambda i: wrapped(node, indices, i, x.shape[at]))
 
     def lands(i: Shape, number: Extent) -> Scalar:
         return targets.padded(replaced(i, at, number), -1).equals(i[at])
 
-    return _scattered(x, indices.shape[at], lands, lambda i, number: updates.padded((*i[:at], number, *i[at + 1 :]), 0), reduction)
+    return _scattered(
+        x, indices.shape[at], lands, lambda i, number: updates.padded((*i[:at], number, *i[at + 1 :]), 0), reduction
+    )

@@ -52,7 +52,10 @@ def eye_like(node: Node, x: Tensor, *, dtype: int | None = None, k: int = 0) -> 
 @operator("Range")
 def number_range(node: Node, start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
     first, step = only(start), only(delta)
-    ends = [known_extents(x) if x.dtype.kind != "f" or x.array is None or x.array.item() % 1 == 0 else None for x in (start, limit, delta)]
+    ends = [
+        known_extents(x) if x.dtype.kind != "f" or x.array is None or x.array.item() % 1 == 0 else None
+        for x in (start, limit, delta)
+    ]
     if step.op == "literal" and step.value == 0:
         raise ModelError("its step is 0")
     if ends[0] and ends[1] and ends[2] and isinstance(ends[2][0], int):
@@ -75,7 +78,11 @@ def size_of(node: Node, x: Tensor) -> Tensor:
 
 @operator("Reshape")
 def reshape(node: Node, x: Tensor, shape: Integers, *, allowzero: int = 0) -> Tensor:
-    asked = node.sizes(shape) if not isinstance(shape, Tensor) or known_extents(shape) is not None else _resolved(node, x, shape, allowzero)
+    asked = (
+        node.sizes(shape)
+        if not isinstance(shape, Tensor) or known_extents(shape) is not None
+        else _resolved(node, x, shape, allowzero)
+    )
     new = [x.shape[at] if extent == 0 and not allowzero else extent for at, extent in enumerate(asked)]
     if -1 in new:
         rest = product(extent for extent in new if extent != -1)
@@ -107,7 +114,9 @@ def squeeze(node: Node, x: Tensor, axes: Integers | None = None) -> Tensor:
     if not dropped:
         dropped = [at for at, extent in enumerate(x.shape) if extent == 1]
         for extent in (extent for extent in x.shape if not isinstance(extent, int)):
-            node.require((extent - 1) * (extent - 1) - 1, "it names no axes, so an open size of 1 would change the rank")
+            node.require(
+                (extent - 1) * (extent - 1) - 1, "it names no axes, so an open size of 1 would change the rank"
+            )
     for at in dropped:
         node.same(x.shape[at], 1, "a squeezed size and 1")
         x = narrow(x, at, 0, 1)

@@ -33,7 +33,15 @@ def _transformed(node: Node, x: Tensor, length: int, inverse: int, onesided: int
 
 
 @operator("DFT")
-def dft(node: Node, x: Tensor, length: Tensor | None = None, axis: Tensor | int | None = None, *, inverse: int = 0, onesided: int = 0) -> Tensor:
+def dft(
+    node: Node,
+    x: Tensor,
+    length: Tensor | None = None,
+    axis: Tensor | int | None = None,
+    *,
+    inverse: int = 0,
+    onesided: int = 0,
+) -> Tensor:
     given = (1 if node.opset < 20 else -2) if axis is None else axis
     at = dimensions_of(given, x.rank)[0] if isinstance(given, Tensor) else dimension(given, x.rank)
     order = list(range(x.rank))
@@ -43,7 +51,15 @@ def dft(node: Node, x: Tensor, length: Tensor | None = None, axis: Tensor | int 
 
 
 @operator("STFT")
-def stft(node: Node, x: Tensor, step: Tensor, window: Tensor | None = None, length: Tensor | None = None, *, onesided: int = 1) -> Tensor:
+def stft(
+    node: Node,
+    x: Tensor,
+    step: Tensor,
+    window: Tensor | None = None,
+    length: Tensor | None = None,
+    *,
+    onesided: int = 1,
+) -> Tensor:
     x = reshape(x, (*x.shape, 1)) if x.rank == 2 else x
     (hop,), (count,) = integers_of(step, "step"), integers_of(length or window.shape, "length")  # type: ignore[union-attr]
     node.require(x.shape[1] - count, "its signal of {} samples is shorter than a frame", x.shape[1])

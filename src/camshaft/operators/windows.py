@@ -7,7 +7,7 @@ from typing import Any
 from camshaft.errors import ModelError, UnsupportedError
 from camshaft.graph import compose
 from camshaft.graph.compose import generate, make
-from camshaft.graph.extents import Extent, Shape, ceil_divide, maximum, minimum, product
+from camshaft.graph.extents import Extent, Shape, at_most, ceil_divide, maximum, minimum, product
 from camshaft.graph.functions import neutral
 from camshaft.graph.indexing import concrete, is_static
 from camshaft.graph.primitives import Conv
@@ -45,8 +45,15 @@ def _each_dimension(x: Tensor, kernel: Sequence[Extent], strides: Any, dilations
     if not is_static(kernel):
         raise UnsupportedError("the size of its window must be fixed")
     pads = pads or [0] * 2 * count
-    columns = [x.shape[2:], concrete(kernel), strides or [1] * count, dilations or [1] * count, pads[:count], pads[count:]]
-    if any(number < 1 for column in columns[1:4] for number in column):
+    columns = [
+        x.shape[2:],
+        concrete(kernel),
+        strides or [1] * count,
+        dilations or [1] * count,
+        pads[:count],
+        pads[count:],
+    ]
+    if any(at_most(number, 0) for column in columns[1:4] for number in column):
         raise ModelError("its window, strides and dilations must be positive")
     return list(zip(*columns, strict=True))
 
@@ -86,8 +93,11 @@ def _with_channels(node: Node, x: Tensor, channels: Extent) -> Tensor:
 
 
 @operator("Conv")
-def conv(node: Node, x: Tensor, weights: Tensor, bias: Tensor | None = None, *, group: int = 1, **window: Any) -> Tensor:
-    path = slides(node, x, **window | {"kernel_shape": weights.shape[2:]})
+def conv(
+    node: Node, x: Tensor, weights: Tensor, bias: Tensor | None = None, *, group: int = 1, **window: Any
+) -> Tensor:
+    window["kernel_shape"] = weights.shape[2:]
+    path = slides(node, x, **window)
     node.same(weights.shape[0] // group * group, weights.shape[0], "the filters and a multiple of the groups")
     strides, dilations, pads = zip(*((s.stride, s.dilation, s.before) for s in path), strict=True)
     x = _with_channels(node, x, weights.shape[1] * group)
@@ -140,13 +150,16 @@ def average_pool(node: Node, x: Tensor, *, count_include_pad: int = 0, **window:
 
     def mean(i: Shape) -> Scalar:
         limits = [(-s.before, s.size + s.after) if count_include_pad else (0, s.size) for s in path]
-        return sums[i] / product(s.taps_between(stop, *limit) for s, stop, limit in zip(path, i[2:], limits, strict=True))
+        return sums[i] / product(
+            s.taps_between(stop, *limit) for s, stop, limit in zip(path, i[2:], limits, strict=True)
+        )
 
     return generate(sums.shape, mean, x.dtype)
 
 
 @operator("LpPool", "GlobalLpPool")
 def lp_pool(node: Node, x: Tensor, *, p: int = 2, **window: Any) -> Tensor:
-    path = slides(node, x, **{"kernel_shape": x.shape[2:]} | window)
+    window.setdefault("kernel_shape", x.shape[2:])
+    path = slides(node, x, **window)
     sums = _pool(x, path, "add", lambda value: power(abs(value), lift(p, value.dtype)))
     return generate(sums.shape, lambda i: apply("pow", sums[i], 1 / p), x.dtype)

@@ -86,4 +86,8 @@ def _reconnected(tensor: Tensor, context: Context) -> Tensor:
 
 def _identity(tensor: Tensor) -> Any:
     is_small_constant = isinstance(tensor.op, Constant) and tensor.op.array.size <= 64
-    return tensor.array.tobytes() if is_small_constant and tensor.array is not None else tensor.op, tensor.shape, tensor.dtype
+    return (
+        tensor.array.tobytes() if is_small_constant and tensor.array is not None else tensor.op,
+        tensor.shape,
+        tensor.dtype,
+    )

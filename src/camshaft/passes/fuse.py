@@ -74,12 +74,19 @@ def map_before_view(tensor: Tensor, context: Context) -> Tensor | None:
         return None
     for between in _read_in_place(tensor, context):
         op = between.op
-        if isinstance(op, View) and op.inverse is not None and _takes_epilogue(op.source) and context.has_one_reader(op.source):
+        if (
+            isinstance(op, View)
+            and op.inverse is not None
+            and _takes_epilogue(op.source)
+            and context.has_one_reader(op.source)
+        ):
             hole = partial(0, between[axes(between.shape)].dtype)
             body = substitute(_with(tensor.op.body, between, hole), bind(axes(tensor.shape), op.inverse))
             element = op.source[axes(op.source.shape)]
             body = rewrite(body, {hole: element}.get)
-            return compose.view(compose.make(Map(body), op.source.shape, tensor.dtype), tensor.shape, op.index, op.inverse)
+            return compose.view(
+                compose.make(Map(body), op.source.shape, tensor.dtype), tensor.shape, op.index, op.inverse
+            )
     return None
 
 
@@ -141,7 +148,11 @@ def fuse_rows(tensor: Tensor, context: Context) -> Tensor | None:
             continue
         assert isinstance(op, Map)
         over = tuple(at for at in range(tensor.rank) if source.shape[at] != tensor.shape[at])
-        spread = over and tuple(tensor.shape[at] for at in over) == inner.window and all(source.shape[at] == 1 for at in over)
+        spread = (
+            over
+            and tuple(tensor.shape[at] for at in over) == inner.window
+            and all(source.shape[at] == 1 for at in over)
+        )
         if not spread or _reads(op, source) != [source[axes(source.shape)]]:
             continue
         here = bind(axes(inner.window, "r"), [axes(tensor.shape)[at] for at in over])
@@ -159,7 +170,9 @@ def chain_rows(tensor: Tensor, context: Context) -> Tensor | None:
         first = source.op
         assert isinstance(op, Normalize)
         if isinstance(first, Normalize) and first.over == op.over and _size(first, op) <= LARGEST_EXPRESSION:
-            shift = {n: partial(n.value + len(first.stages), n.dtype) for n in walk(*expressions(op)) if n.op == "partial"}
+            shift = {
+                n: partial(n.value + len(first.stages), n.dtype) for n in walk(*expressions(op)) if n.op == "partial"
+            }
             shift[source[axes(source.shape)]] = first.body
             moved = map_expressions(op, lambda root, shift=shift: rewrite(root, shift.get))  # type: ignore[misc]
             return compose.make(Normalize(moved.body, op.over, first.stages + moved.stages), tensor.shape, tensor.dtype)

@@ -42,7 +42,9 @@ def _operand(slot: int, tensor: Tensor, step: Tensor, layout: Layout) -> Operand
         order = None
         if tensor.rank == step.rank and tensor not in whole_sources(step.op):  # read along with the result
             order = sorted(range(step.rank), key=lambda dimension: layout.places[step].strides[dimension] == 1)
-        dtype = layout.weight_types.get(step, tensor.dtype) if tensor is getattr(step.op, "weights", None) else tensor.dtype
+        dtype = (
+            layout.weight_types.get(step, tensor.dtype) if tensor is getattr(step.op, "weights", None) else tensor.dtype
+        )
         return Operand(slot, dtype, tensor.shape, dense_strides(tensor.shape, order), is_constant=True)
     place = layout.places[tensor]
     dtype = place.buffer.dtype

@@ -110,7 +110,11 @@ class _Planner:
         op = tensor.op
         if isinstance(op, View):
             natural = _dense(op.source, self.orders[op.source])
-            if tensor not in self.places and op.inverse is not None and not natural.seen_through(op.index, tensor.shape):
+            if (
+                tensor not in self.places
+                and op.inverse is not None
+                and not natural.seen_through(op.index, tensor.shape)
+            ):
                 for order in self.orders[tensor], None:  # such as heads that are about to be merged
                     if self._claim(tensor, _dense(tensor, order), alone=isinstance(op.source.op, Map)):
                         break
@@ -138,9 +142,9 @@ class _Planner:
 
     def _schedule(self, tensor: Tensor) -> None:
         op, writers = tensor.op, self.layout.writers
-        if isinstance(op, View) and tensor not in self.places and op.source in self.places:
-            if place := self.places[op.source].seen_through(op.index, tensor.shape):
-                self.places[tensor] = place
+        base = self.places.get(op.source) if isinstance(op, View) and tensor not in self.places else None
+        if base and isinstance(op, View) and (place := base.seen_through(op.index, tensor.shape)):
+            self.places[tensor] = place
         if isinstance(op, Input | Constant | Concat | View):
             writers[tensor] = [writer for source in tensor.inputs for writer in writers[source]]
             writers[tensor] += [self._copy(part, place, tensor.origins) for part, place in self.copies[tensor]]

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from camshaft.graph.tensor import Graph
 from camshaft.passes import fuse, simplify
 from camshaft.passes.driver import Rule, rewrite_graph
+from camshaft.passes.pooling import convolve_before_average
 from camshaft.passes.siblings import sibling_rule
 
 
@@ -15,15 +16,26 @@ def optimize(
     after_phase: Callable[[str, Graph], None] = lambda name, graph: None,
 ) -> Graph:
     """`device_rules` make the primitives that only one back end has kernels for."""
+
     def phase(name: str, *rules: Rule) -> None:
         nonlocal graph
         graph = rewrite_graph(graph, rules, usual)
         after_phase(name, graph)
 
     phase("simplify", simplify.copy_to_view, simplify.fold_padding, simplify.activate_before_concat)
-    phase("fuse epilogues", simplify.drop_repeated_activation, fuse.fuse_epilogue, fuse.map_before_view, fuse.inline_map)
+    phase(
+        "fuse epilogues", simplify.drop_repeated_activation, fuse.fuse_epilogue, fuse.map_before_view, fuse.inline_map
+    )
     phase("fold scaling", simplify.fold_scaling, simplify.multiply_by_reciprocal)
+    phase("move pooling", convolve_before_average)
     phase("device patterns", *device_rules)
     phase("merge siblings", sibling_rule(graph))
-    phase("fuse the rest", fuse.fuse_rows, fuse.chain_rows, fuse.fuse_epilogue, fuse.inline_remaining, simplify.copy_to_view)
+    phase(
+        "fuse the rest",
+        fuse.fuse_rows,
+        fuse.chain_rows,
+        fuse.fuse_epilogue,
+        fuse.inline_remaining,
+        simplify.copy_to_view,
+    )
     return graph

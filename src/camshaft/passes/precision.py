@@ -35,5 +35,9 @@ def _is_huge(array: np.ndarray) -> bool:
 def _uses_huge_constant(op: Primitive) -> bool:
     """The limits of a Clip do not count: they never make a value larger."""
     used = [arg for node in walk(*expressions(op)) if node.op not in ("min", "max", "lt", "le") for arg in node.args]
-    arrays = [np.array(node.value) if node.op == "literal" else node.value.array for node in used if node.op == "literal" or node.is_load]
+    arrays = [
+        np.array(node.value) if node.op == "literal" else node.value.array
+        for node in used
+        if node.op == "literal" or node.is_load
+    ]
     return any(array is not None and _is_huge(array) for array in arrays)

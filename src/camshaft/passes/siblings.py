@@ -29,7 +29,9 @@ def _pattern(tensor: Tensor) -> Any:
     if (op.groups > 1 or op.transposed) if isinstance(op, Conv) else op.weights.rank > 2:
         return None
     here = (axes(tensor.shape)[_channel(tensor)],)
-    if any(x.op != "load" or x.value.array is None or x.value.shape != (width,) or x.position != here for x in loads(op)):
+    if any(
+        x.op != "load" or x.value.array is None or x.value.shape != (width,) or x.position != here for x in loads(op)
+    ):
         return None
     holes = {load: partial(1 + number, load.dtype) for number, load in enumerate(loads(op))}
     body = rewrite(op.body, holes.get)
@@ -42,7 +44,9 @@ def _pattern(tensor: Tensor) -> Any:
 def sibling_rule(graph: Graph) -> Rule:
     """Leaves alone what is written in place elsewhere: as part of a wider result it would need a copy."""
     tensors = graph.tensors()
-    placed = {part for tensor in tensors if isinstance(tensor.op, Concat) for part in tensor.inputs} | {*graph.outputs.values()}
+    placed = {part for tensor in tensors if isinstance(tensor.op, Concat) for part in tensor.inputs} | {
+        *graph.outputs.values()
+    }
     placed |= {source for tensor in placed for source in tensor.inputs if isinstance(tensor.op, View)}
     readers = collections.Counter(source for tensor in tensors for source in tensor.inputs)
     families = collections.defaultdict[Any, list[Any]](list)
@@ -54,14 +58,18 @@ def sibling_rule(graph: Graph) -> Rule:
         for pattern, members in families.items()
         if pattern is not None and len(members) > 1
         for merged in [_merged(pattern[0].body, members)]
-        for member, start in zip(members, np.cumsum([0, *(m.shape[_channel(m)] for m in members)]).tolist(), strict=False)
+        for member, start in zip(
+            members, np.cumsum([0, *(m.shape[_channel(m)] for m in members)]).tolist(), strict=False
+        )
     }
 
     def merge_siblings(tensor: Tensor, context: Context) -> Tensor | None:
         if not isinstance(tensor.op, Contraction) or tensor.op.weights not in parts:
             return None
         (weights, body, width, start), at = parts[tensor.op.weights], _channel(tensor)
-        whole = compose.make(dataclasses.replace(tensor.op, weights=weights, body=body), replaced(tensor.shape, at, width), tensor.dtype)
+        whole = compose.make(
+            dataclasses.replace(tensor.op, weights=weights, body=body), replaced(tensor.shape, at, width), tensor.dtype
+        )
         return compose.narrow(whole, at, start, tensor.shape[at])
 
     return merge_siblings
@@ -71,7 +79,9 @@ def _merged(pattern: Scalar, members: list[Any]) -> tuple[Tensor, Scalar, Extent
     first, at = members[0], _channel(members[0])
     width = total(member.shape[at] for member in members)
     channel = axes(replaced(first.shape, at, width))[at]
-    vectors = [compose.concat([load.value for load in same], 0) for same in zip(*(loads(m.op) for m in members), strict=True)]
+    vectors = [
+        compose.concat([load.value for load in same], 0) for same in zip(*(loads(m.op) for m in members), strict=True)
+    ]
     filled = {partial(1 + number, vector[channel,].dtype): vector[channel,] for number, vector in enumerate(vectors)}
     weights = compose.concat([member.op.weights for member in members], 0 if isinstance(first.op, Conv) else 1)
     return weights, rewrite(pattern, filled.get), width

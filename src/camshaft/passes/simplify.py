@@ -50,7 +50,9 @@ def activate_before_concat(tensor: Tensor, context: Context) -> Tensor | None:
     body = tensor.op.body
 
     def activated(part: Tensor) -> Tensor:
-        return compose.generate(part.shape, lambda i: rewrite(body, lambda n: part[i] if n.is_load else None), tensor.dtype)
+        return compose.generate(
+            part.shape, lambda i: rewrite(body, lambda n: part[i] if n.is_load else None), tensor.dtype
+        )
 
     return compose.concat([activated(part) for part in source.op.parts], source.op.axis)
 
@@ -69,7 +71,9 @@ def fold_padding(tensor: Tensor, context: Context) -> Tensor | None:
     before = [position - read for position, read in zip(here, load.position, strict=True)]
     if before[:2] != [0, 0] or any(isinstance(v, Axis) for shift in before for v in variables(shift)):
         return None
-    if not all(at_most(0, b) and at_most(b + old, new) for b, old, new in zip(before, source.shape, op.x.shape, strict=True)):
+    if not all(
+        at_most(0, b) and at_most(b + old, new) for b, old, new in zip(before, source.shape, op.x.shape, strict=True)
+    ):
         return None  # it crops
     pads = tuple(mine + theirs for mine, theirs in zip(op.pads, before[2:], strict=True))
     return compose.make(dataclasses.replace(op, x=source, pads=pads), tensor.shape, tensor.dtype)
@@ -101,7 +105,12 @@ def multiply_by_reciprocal(tensor: Tensor, context: Context) -> Tensor | None:
     if not isinstance(op, Contraction) or rounds(op.body):
         return None
     for node in walk(op.body):
-        if node.op == "div" and node.dtype == FLOAT32 and node.args[1].op == "literal" and 1e-30 < abs(node.args[1].value) < 1e30:
+        if (
+            node.op == "div"
+            and node.dtype == FLOAT32
+            and node.args[1].op == "literal"
+            and 1e-30 < abs(node.args[1].value) < 1e30
+        ):
             body = _replace_part(op.body, node, node.args[0] * (1 / node.args[1].value))
             return compose.make(dataclasses.replace(op, body=body), tensor.shape, tensor.dtype)
     return None
@@ -116,7 +125,9 @@ def _largest_line(body: Scalar, tensor: Tensor, channel: int) -> tuple[Scalar, n
 
     def is_constant(node: Scalar) -> bool:
         return all(
-            n.op != "partial" and (not n.is_load or n.value.array is not None) and (n.op != "index" or variables(n.value) <= allowed)
+            n.op != "partial"
+            and (not n.is_load or n.value.array is not None)
+            and (n.op != "index" or variables(n.value) <= allowed)
             for n in walk(node)
         )
 

@@ -24,7 +24,15 @@ def sizes_of(tensors: Iterable[Tensor]) -> set[Size]:
     found: set[Atom] = set()
     for tensor in tensors:
         op = tensor.op
-        more = op.index if isinstance(op, View) else op.window if isinstance(op, Reduce) else op.pads if isinstance(op, Conv) else ()
+        more = (
+            op.index
+            if isinstance(op, View)
+            else op.window
+            if isinstance(op, Reduce)
+            else op.pads
+            if isinstance(op, Conv)
+            else ()
+        )
         found.update(*map(extents.variables, tensor.shape + more), scalars.variables(*expressions(op)))
     return {variable for variable in found if isinstance(variable, Size)}
 
@@ -58,7 +66,9 @@ def split_into_stages(scope: Scope) -> Staged:
         """A host step of stage n runs after the graph of stage n, and its results belong to the next."""
         for tensor in in_order(results := list(results)):
             if tensor not in stage:
-                stage[tensor] = max((stage.get(x, 0) for x in [*tensor.inputs, *(sizes_of([tensor]) if hosts else ())]), default=0)
+                stage[tensor] = max(
+                    (stage.get(x, 0) for x in [*tensor.inputs, *(sizes_of([tensor]) if hosts else ())]), default=0
+                )
         return max((stage[tensor] for tensor in results), default=0)
 
     for host in hosts:
@@ -68,17 +78,27 @@ def split_into_stages(scope: Scope) -> Staged:
 
     tensors = in_order([*scope.outputs, *(x for host in hosts for x in host.inputs)])
     names = {t: t.op.name for t in [*scope.inputs, *tensors] if isinstance(t.op, Input)}
-    crossing = [x for t in tensors for x in t.inputs if stage[x] < stage[t] and x.inputs] + [x for host in hosts for x in host.inputs]
+    crossing = [x for t in tensors for x in t.inputs if stage[x] < stage[t] and x.inputs] + [
+        x for host in hosts for x in host.inputs
+    ]
     passed = {t: f"\0passed{number}" for number, t in enumerate(crossing) if t not in names}
     results = {f"\0result{number}": tensor for number, tensor in enumerate(scope.outputs)}
     unknown = {size for host in scope.hosts if host not in hosts for size in host.sizes}
     checks = {r: extents.variables(r.surplus).union(*map(extents.variables, r.quoted)) for r in scope.requirements}
     steps: list[Graph | HostOp] = []
     for number in range(max(stage.values(), default=0) + 1):
-        outputs = {name: t for name, t in [*((name, t) for t, name in passed.items()), *results.items()] if stage[t] == number}
-        due = [r for r, used in checks.items() if unknown.isdisjoint(used) and max((stage.get(v, 0) for v in used), default=0) == number]
+        outputs = {
+            name: t for name, t in [*((name, t) for t, name in passed.items()), *results.items()] if stage[t] == number
+        }
+        due = [
+            r
+            for r, used in checks.items()
+            if unknown.isdisjoint(used) and max((stage.get(v, 0) for v in used), default=0) == number
+        ]
         if outputs or due:
-            earlier = {t: Tensor(Input(name), t.shape, t.dtype) for t, name in passed.items() if stage[t] < number and t.inputs}
+            earlier = {
+                t: Tensor(Input(name), t.shape, t.dtype) for t, name in passed.items() if stage[t] < number and t.inputs
+            }
             steps.append(_graph(outputs, earlier, due))
         steps += [host for host in hosts if stage[host] == number]
     return Staged(steps, names | passed, list(results))
@@ -88,7 +108,9 @@ def _graph(outputs: dict[str, Tensor], earlier: dict[Tensor, Tensor], requiremen
     new = dict(earlier)
     for tensor in in_order(outputs.values()) if earlier else ():
         if tensor not in new and any(source in new for source in tensor.inputs):
-            new[tensor] = Tensor(map_sources(tensor.op, lambda source: new.get(source, source)), tensor.shape, tensor.dtype)
+            new[tensor] = Tensor(
+                map_sources(tensor.op, lambda source: new.get(source, source)), tensor.shape, tensor.dtype
+            )
             new[tensor].origins = tensor.origins
     outputs = {name: new.get(tensor, tensor) for name, tensor in outputs.items()}
     return Graph({t.op.name: t for t in in_order(outputs.values()) if isinstance(t.op, Input)}, outputs, requirements)

@@ -42,20 +42,25 @@ class Operators:
 
 
 def expand_custom(model: Model, custom: Custom) -> None:
-    """A function is named as `Operator` or `domain.Operator`, and is called as `function(op, *inputs, **attributes)`."""
+    """A function, under `Operator` or `domain.Operator`, is called as `function(op, *inputs, **attributes)`."""
     for node in list(model.ir.graph.all_nodes()):
         function = custom.get(f"{node.domain}.{node.op_type}") or custom.get(node.op_type)
         if function is None:
             continue
         op = Operators()
-        attributes = {name: a.value.numpy() if a.type == ir.AttributeType.TENSOR else a.value for name, a in node.attributes.items()}
+        attributes = {
+            name: a.value.numpy() if a.type == ir.AttributeType.TENSOR else a.value
+            for name, a in node.attributes.items()
+        }
         try:
             made = function(op, *node.inputs, **attributes)
             results = [op.Identity(result) for result in ([made] if isinstance(made, ir.Value) else made)]
             assert node.graph is not None
             ir.convenience.replace_nodes_and_values(node.graph, node, [node], op._nodes, node.outputs, results)
         except Exception as error:  # in the user's code, or in what it returned
-            raise OptionError(f"the custom function for {node.op_type} failed on the node {node.name!r}: {error!r}") from error
+            raise OptionError(
+                f"the custom function for {node.op_type} failed on the node {node.name!r}: {error!r}"
+            ) from error
     NameFixPass()(model.ir)
     model.source.onnx = memoryview(model.serialized())
 

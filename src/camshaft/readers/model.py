@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import onnx_ir as ir
+import onnx_ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass, ShapeInferencePass
 
 from camshaft.errors import ModelError, OptionError
@@ -13,16 +13,16 @@ from camshaft.runtime.source import ModelSource
 
 @dataclass
 class Model:
-    ir: ir.Model
+    ir: onnx_ir.Model
     source: ModelSource
 
     @property
-    def inputs(self) -> list[ir.Value]:
+    def inputs(self) -> list[onnx_ir.Value]:
         """Old files list their weights among the inputs."""
         return [value for value in self.ir.graph.inputs if value.name not in self.ir.graph.initializers]
 
-    def array(self, tensor: ir.TensorProtocol) -> np.ndarray:
-        if not isinstance(tensor, ir.ExternalTensor):
+    def array(self, tensor: onnx_ir.TensorProtocol) -> np.ndarray:
+        if not isinstance(tensor, onnx_ir.ExternalTensor):
             return tensor.numpy()
         data, start = self.source.external[str(tensor.location)], tensor.offset or 0
         if start + tensor.nbytes > len(data):
@@ -31,12 +31,12 @@ class Model:
 
     def serialized(self) -> bytes:
         """The graph as it now stands. External weights stay external."""
-        return ir.to_proto(self.ir).SerializeToString()
+        return onnx_ir.to_proto(self.ir).SerializeToString()
 
     def cut(self, inputs: Sequence[str] | None, outputs: Sequence[str] | None) -> None:
         """Keeps what lies between the named tensors."""
         graph = self.ir.graph
-        values = ir.convenience.create_value_mapping(graph)
+        values = onnx_ir.convenience.create_value_mapping(graph)
         for name in [*(inputs or []), *(outputs or [])]:
             if name not in values:
                 raise OptionError(f"the model has no tensor {name!r} to cut at; `camshaft inspect` lists them")
@@ -53,12 +53,12 @@ class Model:
             elif inputs is not None and value.name not in inputs:
                 raise OptionError(f"the outputs also need the input {value.name!r}; add it to the inputs")
 
-    def _feed(self, inner: Mapping[str, ir.Value]) -> None:
+    def _feed(self, inner: Mapping[str, onnx_ir.Value]) -> None:
         ShapeInferencePass(check_type=False, strict_mode=False)(self.ir)
         for name, value in inner.items():
             if value.type is None:
                 raise OptionError(f"the type of {name!r} cannot be inferred; cut at another tensor")
-            fed = ir.Value(name=name, type=value.type, shape=value.shape)
+            fed = onnx_ir.Value(name=name, type=value.type, shape=value.shape)
             value.name = f"{name}/cut"
             value.replace_all_uses_with(fed)
             self.ir.graph.inputs.append(fed)

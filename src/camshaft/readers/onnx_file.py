@@ -10,7 +10,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from onnx_ir.passes.common import InlinePass
 
-from camshaft.errors import ModelError, OptionError, UnsupportedError
+from camshaft.errors import ModelError, OptionError
 from camshaft.readers.model import Model
 from camshaft.runtime.container import MAGIC
 from camshaft.runtime.files import mapped
@@ -69,11 +69,15 @@ def _with_external_data(source: ModelSource, folder: Path | None) -> Model:
         # A model cache keeps every file as a link into one other folder, which then counts as the model's.
         homes = folder.resolve(), (folder / source.name).resolve().parent
         if not any((folder / location).resolve().is_relative_to(home) for home in homes):
-            raise ModelError(f"{source.name} names the weights file {location}, which is outside its folder; move it inside")
+            raise ModelError(
+                f"{source.name} names the weights file {location}, which is outside its folder; move it inside"
+            )
         try:
             source.external[location] = mapped(folder / location)
         except OSError as error:
-            raise ModelError(f"cannot read the weights file {folder / location}: {error.strerror}; put it beside the model") from None
+            raise ModelError(
+                f"cannot read the weights file {folder / location}: {error.strerror}; put it beside the model"
+            ) from None
     return model
 
 

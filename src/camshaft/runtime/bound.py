@@ -20,27 +20,38 @@ GPU_ALIGNMENT = 16
 class BoundCall:
     """Owns its outputs and its working memory, so several can run at once on several streams."""
 
-    def __init__(self, body: LoadedBody, outputs: Sequence[Port], device: Device, inputs: dict[str, Any], sizes: Sizes) -> None:
+    def __init__(
+        self, body: LoadedBody, outputs: Sequence[Port], device: Device, inputs: dict[str, Any], sizes: Sizes
+    ) -> None:
         self._body, self._device, self._inputs, self._sizes, self._stream = body, device, inputs, sizes, 0
         addresses = {name: _address_of(name, array, device) for name, array in inputs.items()}
         for port in outputs:
             if any(isinstance(v, Size) and v.number not in sizes for extent in port.shape for v in variables(extent)):
-                raise InputError(f"the size of the output {port.name!r} depends on the data, so it cannot be bound; use run")
+                raise InputError(
+                    f"the size of the output {port.name!r} depends on the data, so it cannot be bound; use run"
+                )
         only = body.steps[0] if len(body.steps) == 1 and isinstance(body.steps[0], LoadedSegment) else None
         arena = device.allocate(only.arena_size(sizes) if only else 0)
         self._results = [device.allocate(byte_size(port, sizes)) for port in outputs]
-        self.outputs = {port.name: _exposed(memory, port, sizes, device) for port, memory in zip(outputs, self._results, strict=True)}
+        self.outputs = {
+            port.name: _exposed(memory, port, sizes, device)
+            for port, memory in zip(outputs, self._results, strict=True)
+        }
         self.frame: Frame | None = None  # an engine with host steps has none
         if only:
             addresses |= {name: memory.address for name, memory in zip(body.body.results, self._results, strict=True)}
-            self.frame = only.frame(sizes, [addresses[port.name] for port in only.segment.inputs + only.segment.outputs], arena)
+            self.frame = only.frame(
+                sizes, [addresses[port.name] for port in only.segment.inputs + only.segment.outputs], arena
+            )
 
     def enqueue(self, stream: int = 0) -> None:
         """Starts the call on a CUDA stream and returns at once. On a CPU, or with host steps, it runs to its end."""
         self._stream = stream
         if self.frame is None:
             self._device.wait(stream)
-            for array, memory in zip(self._body(list(self._inputs.values()), dict(self._sizes)), self._results, strict=True):
+            for array, memory in zip(
+                self._body(list(self._inputs.values()), dict(self._sizes)), self._results, strict=True
+            ):
                 self._device.copy(memory.address, array.ctypes.data, memory.size)
             return
         self.frame.schedule.enqueue(stream)

@@ -26,7 +26,7 @@ class Encoder:
         """The number under which the data is stored. An object given twice is stored once."""
         if id(data) not in self._numbers:
             self._numbers[id(data)] = len(self.blobs)
-            self.blobs.append(memoryview(data.reshape(-1).view("u1") if isinstance(data, np.ndarray) else data))
+            self.blobs.append(memoryview(data.reshape(-1).view("u1").data if isinstance(data, np.ndarray) else data))
         return self._numbers[id(data)]
 
     def encode(self, item: Any) -> Any:

@@ -69,14 +69,20 @@ def _check(path: Path) -> int:
         if not preamble:
             raise EngineFileError(f"{path} is empty; copy or build it again")
         if not MAGIC.startswith(preamble[: len(MAGIC)]):
-            raise EngineFileError(f"{path} is not a camshaft engine; if it is an ONNX model, build an engine from it first")
+            raise EngineFileError(
+                f"{path} is not a camshaft engine; if it is an ONNX model, build an engine from it first"
+            )
         if len(preamble) < _PREAMBLE.size:
             raise EngineFileError(f"{path} is truncated; copy or build it again")
         _, version, header_length, length, expected = _PREAMBLE.unpack(preamble)
         if version > VERSION:
-            raise EngineFileError(f"{path} has format {version}: it is damaged or from a newer camshaft; upgrade, or build it again")
+            raise EngineFileError(
+                f"{path} has format {version}: it is damaged or from a newer camshaft; upgrade, or build it again"
+            )
         if path.stat().st_size < length:
-            raise EngineFileError(f"{path} is truncated to {path.stat().st_size} of {length} bytes; copy or build it again")
+            raise EngineFileError(
+                f"{path} is truncated to {path.stat().st_size} of {length} bytes; copy or build it again"
+            )
         checksum, chunk = xxhash.xxh3_128(preamble[:_CHECKED]), memoryview(bytearray(1 << 18))
         while count := file.readinto(chunk):
             checksum.update(chunk[:count])

@@ -51,7 +51,9 @@ class Schedule(ABC):
 
     def check(self) -> None:
         if status := self.take_status():
-            raise InputError(f"an index is out of range in {self.calls[status - 1].name}; check the inputs that it comes from")
+            raise InputError(
+                f"an index is out of range in {self.calls[status - 1].name}; check the inputs that it comes from"
+            )
 
 
 class Device(ABC):

@@ -29,12 +29,20 @@ class _Tensor(ctypes.Structure):
     )
 
 
-_pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
+_pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
 
 
 def array_at(address: int, shape: tuple[int, ...], dtype: DType, strides: Any = None, owner: Any = None) -> np.ndarray:
     """A NumPy array over memory that `owner` keeps alive. Making it reads nothing."""
-    interface = {"version": 3, "data": (address or 256, False), "shape": shape, "typestr": dtype.str, "strides": strides}
+    interface = {
+        "version": 3,
+        "data": (address or 256, False),
+        "shape": shape,
+        "typestr": dtype.str,
+        "strides": strides,
+    }
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
 
 
@@ -56,7 +64,9 @@ class DeviceArray:
     def __dlpack_device__(self) -> tuple[int, int]:
         return CUDA, self.ordinal
 
-    def __dlpack__(self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: Any = None) -> Any:
+    def __dlpack__(
+        self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: Any = None
+    ) -> Any:
         """The consumer orders its reads after the stream that the call was enqueued on."""
         if copy or dl_device not in (None, self.__dlpack_device__()):
             raise BufferError("this tensor can only be shared where it is")

@@ -22,14 +22,22 @@ class Engine:
     """A compiled model on one device. Make one with `camshaft.build` or `camshaft.load`."""
 
     def __init__(
-        self, program: Program, report: Report, device: Device, target: str, source: ModelSource | None, options: dict[str, Any]
+        self,
+        program: Program,
+        report: Report,
+        device: Device,
+        target: str,
+        source: ModelSource | None,
+        options: dict[str, Any],
     ) -> None:
         self.inputs = [program.describe(port) for port in program.inputs]
         self.outputs = [program.describe(port) for port in program.outputs]
         self.program, self.report, self.device = program, report, device
         self._target, self._source, self._options = target, source, options
         self._signature = Signature(program)
-        self._results = [(port.name, result) for port, result in zip(program.outputs, program.body.results, strict=True)]
+        self._results = [
+            (port.name, result) for port, result in zip(program.outputs, program.body.results, strict=True)
+        ]
         self.body = LoadedBody(program.body, device)
 
     def accept(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -54,9 +62,11 @@ class Engine:
     def save(self, path: str | os.PathLike[str], *, source: bool = True) -> None:
         """With `source`, the file also holds the model, so that other machines can rebuild it."""
         kept = self._source if source else None
-        engine_file.write(Path(path), engine_file.Stored(kept, self._options, self._target, (self.program, self.report)))
+        engine_file.write(
+            Path(path), engine_file.Stored(kept, self._options, self._target, (self.program, self.report))
+        )
         if kept is None:
-            message = f"{path} was saved without its model: it runs only on {self._target}, and may not load in later versions"
+            message = f"{path} was saved without its model: it runs only on {self._target}, and in this version"
             warnings.warn(message, stacklevel=2)
 
     def __repr__(self) -> str:

@@ -20,7 +20,9 @@ def mapped(path: Path) -> memoryview:
 def check_writable(path: Path, keeping: Path) -> None:
     """Fails before the work, not after it."""
     if path.is_dir() or not os.access(path.parent, os.W_OK):
-        raise CamshaftError(f"cannot write {path}: it is a folder, or its folder is missing or read-only; choose another place")
+        raise CamshaftError(
+            f"cannot write {path}: it is a folder, or its folder is missing or read-only; choose another place"
+        )
     if path.exists() and keeping.exists() and path.samefile(keeping):
         raise CamshaftError(f"writing {path} would replace the file that is being read; choose another name")
 
@@ -34,7 +36,9 @@ def atomic_output(path: Path) -> Iterator[BinaryIO]:
             yield file
         temporary.replace(path)
     except OSError as error:
-        raise CamshaftError(f"cannot write {path}: {error.strerror}; choose another place or free some space") from error
+        raise CamshaftError(
+            f"cannot write {path}: {error.strerror}; choose another place or free some space"
+        ) from error
     finally:
         with contextlib.suppress(OSError):
             temporary.unlink()

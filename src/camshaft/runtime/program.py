@@ -184,7 +184,9 @@ class Program:
 
 def shown_shape(shape: Shape, labels: Sequence[str]) -> tuple[int | str, ...]:
     """An open size has its name, and one that follows from others a question mark."""
-    return tuple(e if isinstance(e, int) else labels[atom.number] if isinstance(atom := as_atom(e), Size) else "?" for e in shape)
+    return tuple(
+        e if isinstance(e, int) else labels[atom.number] if isinstance(atom := as_atom(e), Size) else "?" for e in shape
+    )
 
 
 def sizes_in(declared: Mapping[str, Shape], shapes: Mapping[str, Sequence[int]]) -> dict[int, int]:

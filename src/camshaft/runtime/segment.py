@@ -103,11 +103,26 @@ class LoadedSegment:
             if evaluate(launch.elements, sizes) > 0:
                 pointers = [regions[region] + evaluate(offset, sizes) for region, offset in launch.arguments]
                 workspace = 0 if launch.workspace is None else regions[launch.workspace]
-                calls.append(Call(launch.name, launch.kernel, pointers, sizes, workspace, work_of(launch.operations, launch.traffic, sizes), sorted(after)))
+                calls.append(
+                    Call(
+                        launch.name,
+                        launch.kernel,
+                        pointers,
+                        sizes,
+                        workspace,
+                        work_of(launch.operations, launch.traffic, sizes),
+                        sorted(after),
+                    )
+                )
                 launches.append(launch)
                 after = {len(calls) - 1}
             stands_for.append(after)
-        return Frame(self.device.schedule(calls, beside), launches, [concrete(port.shape, sizes) for port in segment.outputs], arena)
+        return Frame(
+            self.device.schedule(calls, beside),
+            launches,
+            [concrete(port.shape, sizes) for port in segment.outputs],
+            arena,
+        )
 
 
 class Caller(ABC):

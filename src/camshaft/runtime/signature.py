@@ -47,7 +47,9 @@ def _as_array(port: Port, given: Any) -> np.ndarray | DeviceArray:
         except (BufferError, RuntimeError, TypeError, ValueError, OverflowError) as error:
             raise InputError(f"the input {port.name!r} cannot be read as an array of {port.dtype}: {error}") from error
     if array.dtype != port.dtype:
-        raise InputError(f"the input {port.name!r} is {array.dtype}, but the model takes {port.dtype}; convert it first")
+        raise InputError(
+            f"the input {port.name!r} is {array.dtype}, but the model takes {port.dtype}; convert it first"
+        )
     return array
 
 
@@ -62,7 +64,9 @@ def _sizes_of(program: Program, shapes: Sequence[tuple[int, ...]]) -> Sizes:
     seen_in: dict[int, str] = {}
     for port, shape in zip(program.inputs, shapes, strict=True):
         start = f"the input {port.name!r} has the shape {list(shape)}"
-        if len(shape) != len(port.shape) or any(isinstance(e, int) and e != n for e, n in zip(port.shape, shape, strict=True)):
+        if len(shape) != len(port.shape) or any(
+            isinstance(e, int) and e != n for e, n in zip(port.shape, shape, strict=True)
+        ):
             raise InputError(f"{start}, but the engine takes {list(program.describe(port).shape)}")
         for at, (size, given) in enumerate(zip(map(as_atom, port.shape), shape, strict=True)):
             if not isinstance(size, Size):

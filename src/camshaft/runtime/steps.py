@@ -23,7 +23,8 @@ class LoadedBody:
     def __init__(self, body: Body, device: Device) -> None:
         self.body = body
         self.steps: list[Runnable] = [
-            LoadedSegment(step, device) if isinstance(step, Segment) else LoadedHostStep(step, device) for step in body.steps
+            LoadedSegment(step, device) if isinstance(step, Segment) else LoadedHostStep(step, device)
+            for step in body.steps
         ]
 
     def __call__(self, arguments: Sequence[Any], sizes: Sizes) -> list[np.ndarray]:
@@ -38,8 +39,16 @@ def _receive(ports: Sequence[Port], arrays: Sequence[Any], values: dict[str, Any
     """Kernels trust shapes, so each is checked here, or gives its value to a size that was open."""
     for port, array in zip(ports, arrays, strict=True):
         pairs = list(zip(port.shape, array.shape, strict=False))
-        sizes.update((atom.number, n) for extent, n in pairs if isinstance(atom := as_atom(extent), Size) and atom.number in port.binds)
-        if len(port.shape) != len(array.shape) or array.dtype != port.dtype or any(evaluate(e, sizes) != n for e, n in pairs):
+        sizes.update(
+            (atom.number, n)
+            for extent, n in pairs
+            if isinstance(atom := as_atom(extent), Size) and atom.number in port.binds
+        )
+        if (
+            len(port.shape) != len(array.shape)
+            or array.dtype != port.dtype
+            or any(evaluate(e, sizes) != n for e, n in pairs)
+        ):
             found, expected = f"{array.dtype}{list(array.shape)}", f"{port.dtype}{list(port.shape)}"
             raise InputError(f"a tensor inside the model is {found} on these inputs, but was compiled as {expected}")
         values[port.name] = array
@@ -49,7 +58,9 @@ class LoadedHostStep:
     def __init__(self, step: HostStep, device: Device) -> None:
         self.step, self._bodies = step, [LoadedBody(body, device) for body in step.bodies]
         if isinstance(step.work, Fallback):
-            self._session = open_session(step.work.model, {}, optimized=True, threads=device.units if device.kind == "cpu" else 0)
+            self._session = open_session(
+                step.work.model, {}, optimized=True, threads=device.units if device.kind == "cpu" else 0
+            )
 
     def run(self, values: dict[str, Any], sizes: Sizes) -> None:
         arguments = [np.asarray(values[name], order="C") for name in self.step.inputs]
@@ -88,7 +99,9 @@ class LoadedHostStep:
             gathered.append(results[carried:])
         if not gathered:
             unknown = dict.fromkeys((number for port in self.step.outputs for number in port.binds), 0)
-            return state + [np.empty([evaluate(e, sizes | unknown) for e in p.shape], p.dtype) for p in self.step.outputs[carried:]]
+            return state + [
+                np.empty([evaluate(e, sizes | unknown) for e in p.shape], p.dtype) for p in self.step.outputs[carried:]
+            ]
         if any(len({array.shape for array in column}) > 1 for column in zip(*gathered, strict=True)):
             raise InputError(f"{self.step.name} gathers results of different shapes on these inputs")
         return state + [np.stack(column) for column in zip(*gathered, strict=True)]

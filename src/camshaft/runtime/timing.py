@@ -16,7 +16,10 @@ def bind_copies(engine: Engine, inputs: Mapping[str, Any]) -> BoundCall:
     arrays: dict[str, Any] = {name: np.asarray(array, order="C") for name, array in engine.accept(inputs).items()}
     if engine.device.kind == "cuda":
         held = {name: engine.device.hold(array) for name, array in arrays.items()}
-        arrays = {name: DeviceArray(held[name].address, x.shape, x.dtype, engine.device.ordinal, held[name]) for name, x in arrays.items()}
+        arrays = {
+            name: DeviceArray(held[name].address, x.shape, x.dtype, engine.device.ordinal, held[name])
+            for name, x in arrays.items()
+        }
     return engine.bind(arrays)
 
 

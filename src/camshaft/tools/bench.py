@@ -92,7 +92,11 @@ def _steps(engine: Engine, inputs: Mapping[str, Any]) -> list[LayerTime]:
         if isinstance(step, HostStep):
             found.append(LayerTime(step.name, type(step.work).__name__, "on the host", 1e3 * seconds))
         elif launches := step.plans[0].launches:
-            found.append(LayerTime(f"{launches[0].name} to {launches[-1].name}", "Segment", f"{len(launches)} layers", 1e3 * seconds))
+            found.append(
+                LayerTime(
+                    f"{launches[0].name} to {launches[-1].name}", "Segment", f"{len(launches)} layers", 1e3 * seconds
+                )
+            )
     return found
 
 
@@ -106,5 +110,15 @@ def _layers(engine: Engine, inputs: Mapping[str, Any]) -> list[LayerTime]:
         floor, seconds = None, max(seconds, 1e-9)
         if "H100" in engine.device.name:
             floor = 1e3 * max(operations / H100_OPERATIONS[engine.report.precision], traffic / H100_BYTES, H100_LAUNCH)
-        found.append(LayerTime(launch.name, launch.kind, launch.tactic, 1e3 * seconds, floor, operations / seconds / 1e9, traffic / seconds / 1e9))
+        found.append(
+            LayerTime(
+                launch.name,
+                launch.kind,
+                launch.tactic,
+                1e3 * seconds,
+                floor,
+                operations / seconds / 1e9,
+                traffic / seconds / 1e9,
+            )
+        )
     return found

@@ -17,7 +17,9 @@ def read_labels(path: Path) -> list[str]:
 
 def top_classes(outputs: dict[str, np.ndarray], labels: list[str], count: int) -> list[list[tuple[str, float]]]:
     """For each sample, labels and probabilities. Scores that are not probabilities go through a softmax."""
-    squeezed = [x.reshape(x.shape[:2]) if x.ndim > 2 and x.size == np.prod(x.shape[:2]) else x for x in outputs.values()]
+    squeezed = [
+        x.reshape(x.shape[:2]) if x.ndim > 2 and x.size == np.prod(x.shape[:2]) else x for x in outputs.values()
+    ]
     scores = next((np.atleast_2d(x) for x in squeezed if x.ndim in (1, 2) and x.shape[-1] == len(labels)), None)
     if scores is None:
         shapes = ", ".join(f"{name} {list(x.shape)}" for name, x in outputs.items())

@@ -39,7 +39,9 @@ def read_inputs(given: Sequence[str], infos: Sequence[TensorInfo], recipe: Image
             found |= {key: [array] for key, array in content.items()}
             continue
         if name is None and len(infos) != 1:
-            raise OptionError(f"say which input {path} is for, as NAME=FILE; the inputs are {', '.join(map(repr, by_name))}")
+            raise OptionError(
+                f"say which input {path} is for, as NAME=FILE; the inputs are {', '.join(map(repr, by_name))}"
+            )
         info = by_name[name or infos[0].name]
         if isinstance(content, dict):
             if info.name not in content and len(content) != 1:
@@ -73,7 +75,9 @@ def _split(text: str, names: Sequence[str]) -> tuple[str | None, Path]:
         if text.startswith(f"{name}="):
             return name, Path(text[len(name) + 1 :])
     if "=" in text and not Path(text).exists():
-        raise OptionError(f"the model has no input {text.partition('=')[0]!r}; its inputs are {', '.join(map(repr, names))}")
+        raise OptionError(
+            f"the model has no input {text.partition('=')[0]!r}; its inputs are {', '.join(map(repr, names))}"
+        )
     return None, Path(text)
 
 
@@ -99,7 +103,9 @@ def read_image(path: Path, info: TensorInfo, recipe: ImageRecipe) -> np.ndarray:
     sides = info.shape[-3:]
     is_planar = recipe.layout == "nchw" or (recipe.layout == "auto" and len(sides) == 3 and sides[0] in CHANNELS)
     if len(info.shape) not in (3, 4) or sides[0 if is_planar else 2] not in CHANNELS:
-        raise InputError(f"the input {info.name!r} has the shape {list(info.shape)}, which takes no image; give it a .npy file")
+        raise InputError(
+            f"the input {info.name!r} has the shape {list(info.shape)}, which takes no image; give it a .npy file"
+        )
     channels, height, width = sides if is_planar else (sides[2], *sides[:2])
     try:
         with Image.open(path) as opened:
@@ -111,7 +117,9 @@ def read_image(path: Path, info: TensorInfo, recipe: ImageRecipe) -> np.ndarray:
         raise InputError(f"{path} is not a .npy, .npz or readable image file ({error})") from None
     size = (width if isinstance(width, int) else image.width, height if isinstance(height, int) else image.height)
     image = ImageOps.fit(image, size) if recipe.resize == "crop" else image.resize(size)
-    pixels = np.atleast_3d(np.asarray(image))[..., [2, 1, 0, 3][: int(channels)] if recipe.bgr and channels != 1 else slice(None)]
+    pixels = np.atleast_3d(np.asarray(image))[
+        ..., [2, 1, 0, 3][: int(channels)] if recipe.bgr and channels != 1 else slice(None)
+    ]
     if info.dtype.kind == "f":
         if {len(recipe.mean), len(recipe.std)} - {1, channels} or 0 in recipe.std:
             raise OptionError(f"--mean and --std take one number or {channels}, and --std cannot be 0")

@@ -47,15 +47,23 @@ def summarize(model: Model, shapes: Mapping[str, Any]) -> ModelSummary:
 
     def shown(value: ir.Value) -> str:
         tensor = lowering.values.get(value) if lowering else None
-        return "?" if not isinstance(tensor, Tensor) else f"{tensor.dtype}[{', '.join(map(str, shown_shape(tensor.shape, labels)))}]"
+        return (
+            "?"
+            if not isinstance(tensor, Tensor)
+            else f"{tensor.dtype}[{', '.join(map(str, shown_shape(tensor.shape, labels)))}]"
+        )
 
-    rows, counted = [], {}
+    rows, counted = [], dict[ir.Value, int]()
     for node in (node for node in graph if node.op_type != "Constant"):
         held = {value: ir.convenience.get_const_tensor(value) for value in node.inputs if value}
-        weights = {v: math.prod(t.shape.numpy()) for v, t in held.items() if t is not None and t.dtype.is_floating_point()}
+        weights = {
+            v: math.prod(t.shape.numpy()) for v, t in held.items() if t is not None and t.dtype.is_floating_point()
+        }
         counted |= weights
         fed = [str(value.name) for value, tensor in held.items() if tensor is None]
         made = {value.name: shown(value) for value in node.outputs if value.name}
         rows.append(NodeRow(name_of(node), qualified(node), fed, made, sum(weights.values()), problems.get(node, "")))
     ends = ({str(value.name): shown(value) for value in side} for side in (model.inputs, graph.outputs))
-    return ModelSummary(model.source.name, model.ir.opset_imports.get(""), next(ends), next(ends), rows, sum(counted.values()))
+    return ModelSummary(
+        model.source.name, model.ir.opset_imports.get(""), next(ends), next(ends), rows, sum(counted.values())
+    )

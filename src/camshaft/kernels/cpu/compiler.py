@@ -22,7 +22,9 @@ def _machine(target: str) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     triple = f"{TARGETS[target].architecture}-{llvm.get_process_triple().partition('-')[2]}"
-    return llvm.Target.from_triple(triple).create_target_machine(TARGETS[target].processor, opt=2, reloc="pic", codemodel="small")
+    return llvm.Target.from_triple(triple).create_target_machine(
+        TARGETS[target].processor, opt=2, reloc="pic", codemodel="small"
+    )
 
 
 def compile_kernel(code: Code, target: str) -> Kernel:

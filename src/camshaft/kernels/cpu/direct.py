@@ -72,7 +72,9 @@ class _Generator:
                 for first, columns in self._panel((group * tactic.group + panel) * self.width):
                     with code.loop(height, below=tactic.block) as tile:
                         rows = strip_of(code, code.let(block * tactic.block + tile, tiles), tactic.rows, product.rows)
-                        sums = Tile(code, tactic.rows, -(-columns // code.lanes) if isinstance(columns, int) else tactic.vectors)
+                        sums = Tile(
+                            code, tactic.rows, -(-columns // code.lanes) if isinstance(columns, int) else tactic.vectors
+                        )
                         place = _Place(rows, section, first, columns, part, number, tile)
                         self._tile(sums, place, self.saved + (panel * tactic.block + tile) * tactic.rows * self.width)
         return code.finish()
@@ -108,7 +110,9 @@ class _Generator:
                 index = unflatten(row, product.row_shape)
                 with code.when(code.value(product.lands(index, place.section))):
                     for vector, total in enumerate(totals):
-                        at, address = product.target(index, place.section, place.first + vector * code.lanes + code.lane.value)
+                        at, address = product.target(
+                            index, place.section, place.first + vector * code.lanes + code.lane.value
+                        )
                         count = place.columns - vector * code.lanes
                         code.put(address, code.value(product.body, at, [total.get()], count), count)
 
@@ -127,7 +131,10 @@ class _Generator:
             depth = 1 if one_by_one else self.depth
             rows = [code.pointer(product.x) + (address + (start + skip) * product.depth_stride) for address, _ in found]
             if product.kernel:
-                rows = [row.unless(code.value(guard), code.number(0), *concrete([depth])) for row, (_, guard) in zip(rows, found, strict=True)]
+                rows = [
+                    row.unless(code.value(guard), code.number(0), *concrete([depth]))
+                    for row, (_, guard) in zip(rows, found, strict=True)
+                ]
             columns, ahead = self._weights(place, flatten(tap, product.kernel) * self.depth + skip)
             sums.multiply(depth, rows, columns, product.depth_stride, ahead)
 
@@ -138,16 +145,22 @@ class _Generator:
             assert isinstance(product, MatrixProduct)
 
             def in_place(k: Extent, vector: int) -> Value:
-                address = product.weight(place.section, place.part * self.depth + k, place.first + vector * lanes + code.lane.value)
+                address = product.weight(
+                    place.section, place.part * self.depth + k, place.first + vector * lanes + code.lane.value
+                )
                 return code.value(read(product.weights, address), count=place.columns - vector * lanes)
 
             return in_place, None
-        length, total = concrete([product.taps * self.depth, product.sections * product.taps * product.depth * product.width])
+        length, total = concrete(
+            [product.taps * self.depth, product.sections * product.taps * product.depth * product.width]
+        )
         panel = Pointer(code, code.pointer(product.weights).name) + place.number * (length * self.width)
         here = panel + done * self.width
         ahead = Prefetch.share(panel, self.width, length, place.tile, self.tactic.block)
         is_cold = self.tactic.by_columns or total > CACHED
-        return (lambda k, vector: (here + (k * self.width + vector * lanes)).load()), Prefetch(ahead.start + done * ahead.step, ahead.step) if is_cold else None
+        return (lambda k, vector: (here + (k * self.width + vector * lanes)).load()), Prefetch(
+            ahead.start + done * ahead.step, ahead.step
+        ) if is_cold else None
 
 
 @dataclass(frozen=True)
@@ -192,11 +205,15 @@ def _blockings(product: Product, machine: Machine, rows: int, height: int, vecto
 
     fetched = height * depth * min(product.taps, 2)  # floats of input for a tile; taps overlap
     near = 4096 // fetched if length * columns <= CACHED else CACHED // fetched
-    by_rows = Direct(height, vectors, even(min(near, tiles * sections // spare)), panels if isinstance(product.width, int) else 1)
+    by_rows = Direct(
+        height, vectors, even(min(near, tiles * sections // spare)), panels if isinstance(product.width, int) else 1
+    )
     by_columns = Direct(height, vectors, even(tiles * panels * sections // spare), by_columns=True)
     found = [by_columns, by_rows] if rows < columns * product.taps else [by_rows, by_columns]
     if isinstance(product.depth, int) and tiles > 1 and length * width > CACHED:
         slices = depth // divisors(depth, CACHED // 2 // (width * product.taps))
-        group = divisors(panels, min(panels * sections // min(spare, 2 * machine.units), CACHED // 2 // (min(rows, 256) * width)))
+        group = divisors(
+            panels, min(panels * sections // min(spare, 2 * machine.units), CACHED // 2 // (min(rows, 256) * width))
+        )
         found.insert(0, Direct(height, vectors, even(256 // height), group, slices, by_columns=True))
     return found

@@ -21,7 +21,9 @@ from camshaft.runtime.cpu.targets import Target
 
 
 def type_of(dtype: DType, lanes: int = 1) -> str:
-    element = {"b": "i1", "f": {2: "half", 4: "float", 8: "double"}.get(dtype.itemsize)}.get(dtype.kind) or f"i{8 * dtype.itemsize}"
+    element = {"b": "i1", "f": {2: "half", 4: "float", 8: "double"}.get(dtype.itemsize)}.get(
+        dtype.kind
+    ) or f"i{8 * dtype.itemsize}"
     return element if lanes == 1 else f"<{lanes} x {element}>"
 
 
@@ -60,7 +62,9 @@ class Variable:
         self.set(initial)
 
     def get(self) -> Value:
-        return self._code.emit(f"load {self._like.type}, ptr {self._slot}", self._like.dtype, self._like.lanes, pure=False)
+        return self._code.emit(
+            f"load {self._like.type}, ptr {self._slot}", self._like.dtype, self._like.lanes, pure=False
+        )
 
     def set(self, value: Value) -> None:
         self._code.lines.append(f"store {self._code.widen(value, self._like.lanes)}, ptr {self._slot}")
@@ -93,14 +97,20 @@ class Function:
 
     def call(self, name: str, returns: str, *arguments: Any) -> str:
         """The instruction that calls an intrinsic, which is declared on first use."""
-        types = ", ".join(text[: text.index(">") + 1] if text[0] == "<" else text.split()[0] for text in map(str, arguments))
+        types = ", ".join(
+            text[: text.index(">") + 1] if text[0] == "<" else text.split()[0] for text in map(str, arguments)
+        )
         self.globals[name] = f"declare {returns} @{name}({types})"
         return f"call {returns} @{name}({', '.join(map(str, arguments))})"
 
     def intrinsic(self, name: str, *given: Value | float, flags: tuple[str, ...] = ()) -> Value:
         """One whose result and arguments all have one type."""
         first, *_ = values = self.alike(*given)
-        return self.emit(self.call(f"llvm.{name}.{mangled(first.dtype, first.lanes)}", first.type, *values, *flags), first.dtype, first.lanes)
+        return self.emit(
+            self.call(f"llvm.{name}.{mangled(first.dtype, first.lanes)}", first.type, *values, *flags),
+            first.dtype,
+            first.lanes,
+        )
 
     def number(self, value: Any, dtype: DType = FLOAT32, lanes: int = 1) -> Value:
         if dtype.kind == "f":
@@ -124,7 +134,10 @@ class Function:
     def alike(self, *given: Value | float) -> list[Value]:
         values = [each for each in given if isinstance(each, Value)]
         lanes = max(value.lanes for value in values)
-        return [self.widen(each, lanes) if isinstance(each, Value) else self.number(each, values[0].dtype, lanes) for each in given]
+        return [
+            self.widen(each, lanes) if isinstance(each, Value) else self.number(each, values[0].dtype, lanes)
+            for each in given
+        ]
 
     def binary(self, op: str, left: Value | float, right: Value | float) -> Value:
         a, b = self.alike(left, right)

@@ -1,13 +1,12 @@
 """Plain loops: maps, reductions, pooling, norms and depthwise convolution."""
 
 import contextlib
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from camshaft.graph.extents import Atom, Axis, Extent, at_most, ceil_divide, minimum, product, substitute
+from camshaft.graph.extents import Extent, at_most, ceil_divide, minimum, product, substitute
 from camshaft.graph.functions import neutral
-from camshaft.graph.indexing import concrete, is_static, unflatten
+from camshaft.graph.indexing import unflatten
 from camshaft.graph.layer import Layer
 from camshaft.graph.primitives import Contraction, Stage
 from camshaft.graph.scalars import FLOAT32, Scalar, walk
@@ -15,10 +14,9 @@ from camshaft.kernels.cpu import operations
 from camshaft.kernels.cpu.dsl import Value, Variable
 from camshaft.kernels.cpu.memory import active_lanes
 from camshaft.kernels.cpu.writer import Writer
-from camshaft.kernels.nest import NESTED, UNROLLED, LoopTactic, Nest, count_of, nest_of, spread
+from camshaft.kernels.nest import NESTED, UNROLLED, At, LoopTactic, Nest, count_of, each_point, nest_of, spread
 from camshaft.kernels.tactic import Code, Machine, Tactic
 
-At = dict[Atom, Extent]
 TASK_WORK = 16384  # vector terms in one task
 
 
@@ -41,10 +39,14 @@ class Across(LoopTactic):
         piece = max(TASK_WORK // 16 // window, 16) if isinstance(window, int) and window else 16
         pieces = 1 if at_most(length, piece * code.lanes) else ceil_divide(length, piece * code.lanes)
         with code.tasks(product(strips) * pieces) as task:
-            *numbers, part = (code.let(i, n) for i, n in zip(unflatten(task, [*strips, pieces]), [*strips, pieces], strict=True))
+            *numbers, part = (
+                code.let(i, n) for i, n in zip(unflatten(task, [*strips, pieces]), [*strips, pieces], strict=True)
+            )
             origins: list[At] = [dict(zip(rows, numbers, strict=True))]
             if rows:
-                origins = [origins[0] | {rows[-1]: at} for at in strip_of(code, numbers[-1], self.strip, rows[-1].extent)]
+                origins = [
+                    origins[0] | {rows[-1]: at} for at in strip_of(code, numbers[-1], self.strip, rows[-1].extent)
+                ]
             span = () if pieces == 1 else (part * piece, part * piece + piece)
             for lanes, count in code.vectors(length, *span) if run else [(0, None)]:
                 self._results(code, nest, [origin | spread(lanes, run) for origin in origins], count)
@@ -54,14 +56,20 @@ class Across(LoopTactic):
         partials: list[list[Value]] = [[] for _ in points]
         for stage in nest.stages:
             totals = [_total(code, stage) for _ in points]
-            for inner in _window(code, nest.inner):
+            for inner in each_point(nest.inner, code.loop):
                 for point, total, done in zip(points, totals, partials, strict=True):
-                    total.set(operations.combine(stage.combine, total.get(), code.value(stage.term, point | inner, done, count)))
+                    total.set(
+                        operations.combine(
+                            stage.combine, total.get(), code.value(stage.term, point | inner, done, count)
+                        )
+                    )
             for done, total in zip(partials, totals, strict=True):
                 done.append(total.get())
-        for inner in _window(code, nest.inner if nest.spreads else ()):
+        for inner in each_point(nest.inner if nest.spreads else (), code.loop):
             for point, done in zip(points, partials, strict=True):
-                code.put(substitute(nest.address, point | inner), code.value(nest.body, point | inner, done, count), count)
+                code.put(
+                    substitute(nest.address, point | inner), code.value(nest.body, point | inner, done, count), count
+                )
 
 
 def strip_of(code: Writer, number: Extent, length: int, extent: Extent) -> list[Extent]:
@@ -72,16 +80,6 @@ def strip_of(code: Writer, number: Extent, length: int, extent: Extent) -> list[
         first = code.let(minimum(number * length, extent - length), extent - length + 1)
         return [first + step for step in range(length)]
     return [code.let(minimum(number * length + step, extent - 1), extent) for step in range(length)]
-
-
-def _window(code: Writer, inner: Sequence[Axis]) -> Iterator[At]:
-    """Writes the caller's loop body for every point: unrolled if they are few, otherwise in loops."""
-    extents = [axis.extent for axis in inner]
-    if is_static(extents) and at_most(count_of(inner), UNROLLED):
-        yield from (dict(zip(inner, point, strict=True)) for point in itertools.product(*map(range, concrete(extents))))
-        return
-    with contextlib.ExitStack() as loops:
-        yield {axis: loops.enter_context(code.loop(axis.extent)) for axis in inner}
 
 
 @dataclass(frozen=True)
@@ -113,7 +111,9 @@ class Along(LoopTactic):
                     if stage.term in rows:
                         (rows[stage.term] + column).store(term)
                     mask = active_lanes(code, count)
-                    total.set(operations.combine(stage.combine, total.get(), code.select(mask, term, start) if mask else term))
+                    total.set(
+                        operations.combine(stage.combine, total.get(), code.select(mask, term, start) if mask else term)
+                    )
                 partials.append(operations.across_lanes(stage.combine, total.get()))
                 ready += [stage.term] * (stage.term in rows)
             for at, column, count in sweep(origin) if nest.spreads else [(origin, 0, None)]:

@@ -38,7 +38,9 @@ class _Generator:
         code, op, (_, directions, batch, _) = self.code, self.op, self.result.shape
         order = (directions, ceil_divide(batch, self.tactic.samples))
         with code.tasks(order[0] * order[1]) as task:
-            direction, strip = (code.let(number, count) for number, count in zip(unflatten(task, order), order, strict=True))
+            direction, strip = (
+                code.let(number, count) for number, count in zip(unflatten(task, order), order, strict=True)
+            )
             samples = strip_of(code, strip, self.tactic.samples, batch)
             for unit in self._units(0, direction, samples):
                 for state, start in enumerate(op.initial):
@@ -70,7 +72,9 @@ class _Generator:
             for start, end, columns in [(0, whole, width)] * bool(whole) + [(whole, whole + 1, rest)] * bool(rest):
                 with code.loop(end, start) as panel:
 
-                    def load(k: Extent, vector: int, gate: int = gate, first: Extent = panel * width, columns: int = columns) -> Value:
+                    def load(
+                        k: Extent, vector: int, gate: int = gate, first: Extent = panel * width, columns: int = columns
+                    ) -> Value:
                         address = weights.address((direction, gate, k, first + vector * code.lanes + code.lane.value))
                         return code.value(read(weights, address), count=columns - vector * code.lanes)
 

@@ -50,8 +50,12 @@ class Winograd(Tactic):
         columns = _vectors_in_part(conv, lanes, self.parts) * lanes
         filters = np.kron(*(transforms(*pair).filter for pair in zip(self.outputs, conv.kernel, strict=True)))
         points = (filters.astype(FLOAT32) @ whole.reshape(taps, -1)).reshape(len(filters), depth, -1)
-        parts = padded_to(points, (len(filters), depth, self.parts * columns)).reshape(len(filters), depth, self.parts, -1)
-        panels = np.split(parts.transpose(2, 0, 1, 3), range(self.vectors * lanes, columns, self.vectors * lanes), axis=3)
+        parts = padded_to(points, (len(filters), depth, self.parts * columns)).reshape(
+            len(filters), depth, self.parts, -1
+        )
+        panels = np.split(
+            parts.transpose(2, 0, 1, 3), range(self.vectors * lanes, columns, self.vectors * lanes), axis=3
+        )
         return np.concatenate([panel.reshape(self.parts, len(filters), -1) for panel in panels], axis=2)
 
 
@@ -75,12 +79,17 @@ class _Generator:
         self.tactic, self.conv, self.code = tactic, conv, code
         self.transforms = [transforms(*pair) for pair in zip(tactic.outputs, conv.kernel, strict=True)]
         self.points = tuple(len(each.input) for each in self.transforms)
-        self.grid = (conv.row_shape[0], *(ceil_divide(side, n) for side, n in zip(conv.row_shape[1:], tactic.outputs, strict=True)))
+        self.grid = (
+            conv.row_shape[0],
+            *(ceil_divide(side, n) for side, n in zip(conv.row_shape[1:], tactic.outputs, strict=True)),
+        )
         self.depth, self.vectors = concrete([conv.depth])[0], _vectors_in_part(conv, code.lanes, tactic.parts)
         patches = tactic.block * tactic.rows
         self.input_pitch, self.sum_pitch = _spaced(self.depth), _spaced(self.vectors * code.lanes)
         self.input_plane, self.sum_plane = _spaced(patches * self.input_pitch), _spaced(patches * self.sum_pitch)
-        self.inputs, self.sums = (code.scratch(math.prod(self.points) * plane) for plane in (self.input_plane, self.sum_plane))
+        self.inputs, self.sums = (
+            code.scratch(math.prod(self.points) * plane) for plane in (self.input_plane, self.sum_plane)
+        )
 
     def write(self) -> Code:
         code, tactic, total = self.code, self.tactic, product(self.grid)
@@ -91,7 +100,9 @@ class _Generator:
             patches = code.let(minimum(total - block * most, most), most + 1)
             tiles = ceil_divide(patches, tactic.rows)
             with code.loop(tiles * tactic.rows, below=most) as patch:  # the last patch repeats, to fill its tile
-                self._transform_input(self._corner(minimum(block * most + patch, total - 1)), self.inputs + patch * self.input_pitch)
+                self._transform_input(
+                    self._corner(minimum(block * most + patch, total - 1)), self.inputs + patch * self.input_pitch
+                )
             with code.loop(math.prod(self.points)) as point:
                 self._multiply(part, point, tiles)
             with code.loop(patches, below=most) as patch:
@@ -118,7 +129,9 @@ class _Generator:
 
     def _multiply(self, part: Extent, point: Extent, tiles: Extent) -> None:
         code, tactic, lanes = self.code, self.tactic, self.code.lanes
-        matrix = Pointer(code, code.pointer(self.conv.weights).name) + (part * math.prod(self.points) + point) * (self.depth * self.vectors * lanes)
+        matrix = Pointer(code, code.pointer(self.conv.weights).name) + (part * math.prod(self.points) + point) * (
+            self.depth * self.vectors * lanes
+        )
         whole, rest = divmod(self.vectors, tactic.vectors)
         for start, end, vectors in [(0, whole, tactic.vectors), (whole, whole + 1, rest)]:
             if not vectors or start == end:
@@ -126,8 +139,14 @@ class _Generator:
             with code.loop(end, start) as number, code.loop(tiles, below=tactic.block) as tile:
                 column, width = number * tactic.vectors * lanes, vectors * lanes
                 panel, first = matrix + column * self.depth, tile * tactic.rows
-                rows = [self.inputs + (point * self.input_plane + (first + row) * self.input_pitch) for row in range(tactic.rows)]
-                sums, ahead = Tile(code, tactic.rows, vectors), Prefetch.share(panel, width, self.depth, tile, tactic.block)
+                rows = [
+                    self.inputs + (point * self.input_plane + (first + row) * self.input_pitch)
+                    for row in range(tactic.rows)
+                ]
+                sums, ahead = (
+                    Tile(code, tactic.rows, vectors),
+                    Prefetch.share(panel, width, self.depth, tile, tactic.block),
+                )
                 sums.multiply(self.depth, rows, lambda k, v: (panel + (k * width + v * lanes)).load(), ahead=ahead)  # noqa: B023
                 sums.store(self.sums + (point * self.sum_plane + first * self.sum_pitch + column), self.sum_pitch)
 
@@ -139,7 +158,9 @@ class _Generator:
             section, first = code.let(number // each, conv.sections), code.let(number % each, each) * code.lanes
             count = None if conv.width % code.lanes == 0 else conv.width - first
             here = sums + vector * code.lanes
-            totals = _both_ways([t.output for t in self.transforms], lambda point: (here + point * self.sum_plane).load())
+            totals = _both_ways(
+                [t.output for t in self.transforms], lambda point: (here + point * self.sum_plane).load()
+            )
             for offset, total in zip(itertools.product(*map(range, self.tactic.outputs)), totals, strict=True):
                 row = (corner[0], *(start + step for start, step in zip(corner[1:], offset, strict=True)))
                 with code.when(code.value(within(row[1:], conv.row_shape[1:]) & conv.lands(row, section))):
@@ -194,7 +215,9 @@ def offer(layer: Layer, machine: Machine) -> list[Tactic]:
             vectors = _vectors_in_part(conv, target.lanes, parts)
             rated += _blockings((outputs[0], outputs[1]), points, patches, depth, vectors, parts, machine)
     direct = machine.usually(layer.operations) / (4 * target.lanes) / machine.units
-    return [tactic for cycles, tactic in sorted(rated, key=lambda pair: pair[0]) if cycles < 1.3 * direct and depth >= 16]
+    return [
+        tactic for cycles, tactic in sorted(rated, key=lambda pair: pair[0]) if cycles < 1.3 * direct and depth >= 16
+    ]
 
 
 def _blockings(
@@ -213,7 +236,7 @@ def _blockings(
         multiplying = size * weights / target.lanes / 1.7
         fetching = weights / LINE * (10 if weights + size * floats > 224 * 1024 else 0)
         transforming = size * floats / target.lanes * (5 if size * floats < 224 * 1024 else 11)
-        rounds = -(-(-(-patches // size)) * parts // machine.units)
+        rounds = math.ceil(math.ceil(patches / size) * parts / machine.units)
         cycles = rounds * (max(multiplying, fetching) + 0.2 * min(multiplying, fetching) + transforming)
         found[Winograd(outputs, rows, width, block, parts)] = cycles
     return [(cycles, tactic) for tactic, cycles in found.items()]

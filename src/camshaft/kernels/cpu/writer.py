@@ -48,7 +48,9 @@ class Writer(Function):
         with self.loop(end, begin, below=count) as task:
             yield 0 if count == 1 else task
 
-    def vectors(self, length: Extent, start: Extent = 0, end: Extent | None = None) -> Iterator[tuple[Extent, Extent | None]]:
+    def vectors(
+        self, length: Extent, start: Extent = 0, end: Extent | None = None
+    ) -> Iterator[tuple[Extent, Extent | None]]:
         """Writes the caller's loop body for the whole vectors of a row, and again for the rest.
 
         Gives the lanes' positions and their count. `start` and `end` pick some of the vectors.
@@ -84,7 +86,7 @@ class Writer(Function):
             case "cast":
                 return operations.cast(value_of(node.args[0]), node.dtype)
             case "checked":
-                return self._checked(*map(value_of, node.args), active_lanes(self, count))
+                return self._checked(value_of(node.args[0]), value_of(node.args[1]), active_lanes(self, count))
         return operations.apply(node.op, *map(value_of, node.args))
 
     def _read(self, node: Scalar, value_of: Callable[[Scalar], Value], mask: Value | None) -> Value:
@@ -109,7 +111,9 @@ class Writer(Function):
         if step == 1:
             loaded = (pointer + uniform).load(mask, pure=True)
         else:
-            offsets = self._lane_offsets(varying) if shift.lanes == 1 else self.binary("add", self.index(varying), shift)
+            offsets = (
+                self._lane_offsets(varying) if shift.lanes == 1 else self.binary("add", self.index(varying), shift)
+            )
             loaded = (pointer + uniform).gather(offsets, mask)
         loaded = operations.cast(loaded, node.dtype)
         return loaded if guard is TRUE else self.select(is_there, loaded, value_of(fill))
@@ -131,7 +135,9 @@ class Writer(Function):
         value = operations.cast(value, pointer.dtype)
         varying, uniform = partition(address, lambda variable: variable == self.lane)
         if varying == 0:
-            (pointer + uniform).set(value if value.lanes == 1 else self.emit(f"extractelement {value}, i32 0", value.dtype))
+            (pointer + uniform).set(
+                value if value.lanes == 1 else self.emit(f"extractelement {value}, i32 0", value.dtype)
+            )
         elif varying == self.lane.value:
             (pointer + uniform).store(value, mask)
         else:
@@ -142,7 +148,10 @@ class Writer(Function):
         parameters += [f"i64 %size{number}" for number in self.sizes]
         unpack = []
         for word, (kind, name) in enumerate(map(str.split, parameters)):
-            unpack += [f"%word{word} = getelementptr i64, ptr %words, i64 {word}", f"{name} = load {kind}, ptr %word{word}"]
+            unpack += [
+                f"%word{word} = getelementptr i64, ptr %words, i64 {word}",
+                f"{name} = load {kind}, ptr %word{word}",
+            ]
         passed = ", ".join([*parameters, "i64 %begin", "i64 %end", "ptr %scratch"])
         source = [
             *self.globals.values(),

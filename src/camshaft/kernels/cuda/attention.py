@@ -72,5 +72,9 @@ def offer(layer: Layer, machine: Machine) -> list[Tactic]:
     smallest = Flash(16, 16, 4, 1, kind)  # fits any GPU at any head size
     width = power_of_two(max(concrete([op.queries.shape[-1], op.values.shape[-1]])))
     keys = max(min(power_of_two(count), (8192 if kind == "fp16" else 2048) // width, 128), 16)
-    tiles = [(64, keys, 4), (128, min(keys, 64), 8), (64, min(keys, 64), 4)] if rows >= 64 * machine.units else [(16, keys, 4), (64, keys, 4), (32, keys, 4)]
+    tiles = (
+        [(64, keys, 4), (128, min(keys, 64), 8), (64, min(keys, 64), 4)]
+        if rows >= 64 * machine.units
+        else [(16, keys, 4), (64, keys, 4), (32, keys, 4)]
+    )
     return list(dict.fromkeys([*(Flash(*tile, 2, kind) for tile in tiles), smallest]))

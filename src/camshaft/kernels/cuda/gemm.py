@@ -35,11 +35,18 @@ class Gemm(Tactic):
     def generate(self, layer: Layer, target: str) -> Code:
         code, product = Writer(layer, target), product_of(layer)
         assert product is not None
-        order = (product.sections, ceil_divide(product.rows, self.rows), ceil_divide(product.width, self.columns), self.splits)
+        order = (
+            product.sections,
+            ceil_divide(product.rows, self.rows),
+            ceil_divide(product.width, self.columns),
+            self.splits,
+        )
         tiles = order[0] * order[1] * order[2]
         task = code.position("tl.program_id(0)", tiles * self.splits)
         if product.taps > 1:  # the phases of a transposed convolution read the same input: keep them together
-            down, section, across, split = map(code.hidden, unflatten(task, (order[1], order[0], *order[2:])), (order[1], order[0], *order[2:]))
+            down, section, across, split = map(
+                code.hidden, unflatten(task, (order[1], order[0], *order[2:])), (order[1], order[0], *order[2:])
+            )
         else:
             section, down, across, split = map(code.hidden, unflatten(task, order), order)
         row = code.span(down * self.rows, self.rows, product.rows, "[:, None]")
@@ -55,11 +62,17 @@ class Gemm(Tactic):
             left = self._left(code, product, row, section, split * steps + step)
             if layer.weights is not None:
                 lanes = f"tl.arange(0, {self.depth})[:, None] + tl.arange(0, {self.columns})[None, :] * {pitch}"
-                right = code.let(f"tl.load(p{layer.weights.slot} + {code.index(panel + step * self.depth)} + ({lanes}))")
+                right = code.let(
+                    f"tl.load(p{layer.weights.slot} + {code.index(panel + step * self.depth)} + ({lanes}))"
+                )
             else:
                 assert isinstance(product, MatrixProduct)
-                k = code.span((split * steps + step) * self.depth, self.depth, product.depth, "[:, None]", pitch != product.depth)
-                right = code.tile(product.weights, product.weight(section, k, column), [k, column], (self.depth, self.columns))
+                k = code.span(
+                    (split * steps + step) * self.depth, self.depth, product.depth, "[:, None]", pitch != product.depth
+                )
+                right = code.tile(
+                    product.weights, product.weight(section, k, column), [k, column], (self.depth, self.columns)
+                )
             code.write(f"total = {dot(left, right, 'total', self.math)}")
         code.release_next()
         if self.splits == 1:
@@ -67,13 +80,17 @@ class Gemm(Tactic):
             return code.finish(tiles, self.warps, self.stages)
         with self._last_to_arrive(code, task // self.splits, split):
             finish_tile(code, product, row, section, column, (self.rows, self.columns))
-        return code.finish(tiles * self.splits, self.warps, self.stages, 4 * tiles * self.splits * self.rows * self.columns, tiles)
+        return code.finish(
+            tiles * self.splits, self.warps, self.stages, 4 * tiles * self.splits * self.rows * self.columns, tiles
+        )
 
     def _left(self, code: Writer, product: Product, row: Extent, section: Extent, step: Extent) -> str:
         steps = _steps(product, self.depth)
         has_spare_steps = steps % self.splits != 0
         if _is_flat(product, self.depth):
-            k = code.span(step * self.depth, self.depth, product.taps * product.depth, "[None, :]", has_spare_steps or None)
+            k = code.span(
+                step * self.depth, self.depth, product.taps * product.depth, "[None, :]", has_spare_steps or None
+            )
             if product.depth_stride == 1:
                 *tap, channel = unflatten(k, (*product.kernel, product.depth))
             else:
@@ -90,7 +107,8 @@ class Gemm(Tactic):
         lines = min(-(-steps * self.depth // line), PREFETCHED_LINES // self.columns)
         code.write(f"""
             line = tl.minimum(tl.arange(0, {power_of_two(lines * self.columns)}), {lines * self.columns - 1})
-            ahead = p{product.weights.slot} + {code.index(panel)} + (line % {self.columns} * {pitch} + line // {self.columns} * {line})
+            ahead = p{product.weights.slot} + {code.index(panel)}
+            ahead += line % {self.columns} * {pitch} + line // {self.columns} * {line}
             tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [ahead], tl.int32, False, 1)
         """)
 
@@ -106,7 +124,10 @@ class Gemm(Tactic):
         """)
         with code.block(f"if tl.atomic_add(counters + {number}, 1) == {self.splits - 1}"):
             code.write(f"tl.store(counters + {number}, 0)")
-            code.write("total = " + " + ".join(f'tl.load(shares + {n * size}, cache_modifier=".cg")' for n in range(self.splits)))
+            code.write(
+                "total = "
+                + " + ".join(f'tl.load(shares + {n * size}, cache_modifier=".cg")' for n in range(self.splits))
+            )
             yield
 
     def pack(self, layer: Layer, target: str, weights: np.ndarray) -> np.ndarray:
@@ -115,7 +136,9 @@ class Gemm(Tactic):
         return pack_by_column(product, weights, self.columns, self.depth, self.splits, _is_flat(product, self.depth))
 
 
-def pack_by_column(product: Product, weights: np.ndarray, columns: int, depth: int, splits: int, is_flat: bool) -> np.ndarray:
+def pack_by_column(
+    product: Product, weights: np.ndarray, columns: int, depth: int, splits: int, is_flat: bool
+) -> np.ndarray:
     """[section, column, step of the sum], padded with zeros so that no load needs a mask."""
     matrices = product.matrices(weights.astype(product.weights.dtype)).transpose(0, 3, 1, 2)
     sections, width, taps, channels = matrices.shape
@@ -124,10 +147,16 @@ def pack_by_column(product: Product, weights: np.ndarray, columns: int, depth: i
     elif product.depth_stride != 1:
         matrices = matrices.transpose(0, 1, 3, 2)
     flat = matrices.reshape(sections, width, -1)
-    return np.ascontiguousarray(padded_to(flat, (sections, -(-width // columns) * columns, -(-flat.shape[2] // (depth * splits)) * depth * splits)))
+    return np.ascontiguousarray(
+        padded_to(
+            flat, (sections, -(-width // columns) * columns, -(-flat.shape[2] // (depth * splits)) * depth * splits)
+        )
+    )
 
 
-def finish_tile(code: Writer, product: Product, row: Extent, section: Extent, column: Extent, shape: tuple[int, int]) -> None:
+def finish_tile(
+    code: Writer, product: Product, row: Extent, section: Extent, column: Extent, shape: tuple[int, int]
+) -> None:
     index = unflatten(row, product.row_shape)
     at, address = product.target(index, section, column)
     guard = product.lands(index, section)
@@ -145,7 +174,11 @@ def _is_flat(product: Product, depth: int) -> bool:
 
 
 def _steps(product: Product, depth: int) -> Extent:
-    return ceil_divide(product.taps * product.depth, depth) if _is_flat(product, depth) else product.taps * ceil_divide(product.depth, depth)
+    return (
+        ceil_divide(product.taps * product.depth, depth)
+        if _is_flat(product, depth)
+        else product.taps * ceil_divide(product.depth, depth)
+    )
 
 
 # rows, columns, depth, warps, stages
@@ -169,8 +202,15 @@ def offer(layer: Layer, machine: Machine) -> list[Tactic]:
         depth = min(depth, 32) if product.depth_stride != 1 else depth
         depth = max(min(depth, power_of_two(length) if isinstance(product.depth, int) else depth), 16)
         steps = machine.usually(_steps(product, depth))
-        for splits in (1, 2, 3, 4, 6, 8) if bounds(product.rows * product.width * product.sections)[1] <= LARGEST_SPLIT else (1,):
-            if splits == 1 or (isinstance(product.depth, int) and steps >= 3 * splits and rows * columns * splits <= 16384 and (steps % splits == 0 or _is_flat(product, depth))):
+        for splits in (
+            (1, 2, 3, 4, 6, 8) if bounds(product.rows * product.width * product.sections)[1] <= LARGEST_SPLIT else (1,)
+        ):
+            if splits == 1 or (
+                isinstance(product.depth, int)
+                and steps >= 3 * splits
+                and rows * columns * splits <= 16384
+                and (steps % splits == 0 or _is_flat(product, depth))
+            ):
                 prefetch = layer.weights is not None and machine.usually(product.rows) <= 8 * rows and length >= 256
                 tactic = Gemm(rows, columns, depth, warps, min(stages, -(-steps // splits) + 1), kind, splits, prefetch)
                 rated[tactic] = _cycles(tactic, product, steps, machine)
@@ -186,12 +226,19 @@ def _cycles(tactic: Gemm, product: Product, steps: int, machine: Machine) -> flo
     if loaded * tactic.stages > machine.shared_bytes * (0.5 if tactic.math == "tf32x3" else 1):
         return math.inf
     registers = (area // (32 * tactic.warps) + 56) * 32 * tactic.warps
-    together = max(min(machine.shared_bytes // (loaded * tactic.stages), 65536 // registers, -(-blocks // machine.units)), 1)
+    together = max(
+        min(machine.shared_bytes // (loaded * tactic.stages), 65536 // registers, -(-blocks // machine.units)), 1
+    )
     rate = (3600 if tactic.rows >= 64 else 2000) / {"fp16": 1, "tf32": 2, "tf32x3": 6}[tactic.math]
     gathering = tactic.rows * tactic.depth / 10 if product.depth_stride != 1 else 0
     busy = max(2 * area * tactic.depth / rate, loaded / 40) + gathering + 20
     turns = -(-steps // tactic.splits)
     work = turns * busy + area / 12
-    alone = turns * max(busy, 700 / max(tactic.stages - 1, 1)) + area / 6 + 1500 + (3000 + area * tactic.splits / 6) * (tactic.splits > 1)
+    alone = (
+        turns * max(busy, 700 / max(tactic.stages - 1, 1))
+        + area / 6
+        + 1500
+        + (3000 + area * tactic.splits / 6) * (tactic.splits > 1)
+    )
     each = -(-blocks // machine.units)
     return max(each * work + 1500, -(-each // together) * alone) + 0.1 * each * work

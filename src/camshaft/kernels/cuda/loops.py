@@ -5,23 +5,23 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from camshaft.graph.extents import Atom, Axis, Extent, at_most, ceil_divide, minimum, product, substitute
+from camshaft.graph.extents import Axis, Extent, at_most, ceil_divide, minimum, product, substitute
 from camshaft.graph.functions import neutral
-from camshaft.graph.indexing import concrete, is_static, unflatten
+from camshaft.graph.indexing import unflatten
 from camshaft.graph.layer import Layer
 from camshaft.graph.primitives import Contraction, Stage
 from camshaft.graph.scalars import BOOL
 from camshaft.kernels.cuda import operations
 from camshaft.kernels.cuda.writer import Writer, power_of_two
-from camshaft.kernels.nest import NESTED, UNROLLED, LoopTactic, Nest, count_of, nest_of, spread
+from camshaft.kernels.nest import NESTED, UNROLLED, At, LoopTactic, Nest, count_of, each_point, nest_of, spread
 from camshaft.kernels.tactic import Code, Machine, Tactic
 
-At = dict[Atom, Extent]
 LONGEST_HELD = 8192  # elements of a row that stay in registers between its stages
 
 
 def _start(stage: Stage, shape: Sequence[int]) -> str:
-    return f"tl.broadcast_to({operations.number(neutral(stage.combine, stage.term.dtype), stage.term.dtype)}, {list(shape)})"
+    nothing = operations.number(neutral(stage.combine, stage.term.dtype), stage.term.dtype)
+    return f"tl.broadcast_to({nothing}, {list(shape)})"
 
 
 @dataclass(frozen=True)
@@ -44,13 +44,13 @@ class Across(LoopTactic):
         partials: list[list[str]] = [[] for _ in points]
         for stage in nest.stages:
             totals = [code.snapshot(_start(stage, [self.block])) for _ in points]
-            for inner in _window(code, nest.inner):
+            for inner in each_point(nest.inner, code.loop):
                 for point, total, done in zip(points, totals, partials, strict=True):
                     term = code.value(stage.term, point | inner, done)
                     code.write(f"{total} = {operations.apply(stage.combine, stage.term.dtype, total, term)}")
             partials = [[*done, total] for done, total in zip(partials, totals, strict=True)]
         code.release_next()
-        for inner in _window(code, nest.inner if nest.spreads else ()):
+        for inner in each_point(nest.inner if nest.spreads else (), code.loop):
             values = [code.value(nest.body, point | inner, done) for point, done in zip(points, partials, strict=True)]
             for point, value in zip(points, values, strict=True):
                 code.put(substitute(nest.address, point | inner), value, [flat], [self.block])
@@ -66,16 +66,6 @@ def _strip(number: Extent, length: int, axis: Axis) -> list[Extent]:
     return [minimum(number * length + step, axis.extent - 1) for step in range(length)]
 
 
-def _window(code: Writer, inner: Sequence[Axis]) -> Iterator[At]:
-    """Writes the caller's loop body for every point: unrolled if they are few, otherwise in a loop."""
-    extents = [axis.extent for axis in inner]
-    if is_static(extents) and at_most(count_of(inner), UNROLLED):
-        yield from (dict(zip(inner, point, strict=True)) for point in itertools.product(*map(range, concrete(extents))))
-    else:
-        with code.loop(count_of(inner)) as position:
-            yield spread(position, inner)
-
-
 @dataclass(frozen=True)
 class Along(LoopTactic):
     """A block holds some rows, and reduces each together, `length` elements at a time."""
@@ -87,8 +77,14 @@ class Along(LoopTactic):
     def generate(self, layer: Layer, target: str) -> Code:
         code, nest, shape = Writer(layer, target), nest_of(layer), (self.rows, self.length)
         tasks, extent = ceil_divide(count_of(nest.outer), self.rows), count_of(nest.inner)
-        row = code.span(code.position("tl.program_id(0)", tasks) * self.rows, self.rows, count_of(nest.outer), "[:, None]")
-        held = code.span(0, self.length, extent, "[None, :]", extent != self.length) if at_most(extent, self.length) else None
+        row = code.span(
+            code.position("tl.program_id(0)", tasks) * self.rows, self.rows, count_of(nest.outer), "[:, None]"
+        )
+        held = (
+            code.span(0, self.length, extent, "[None, :]", extent != self.length)
+            if at_most(extent, self.length)
+            else None
+        )
 
         def sweep() -> Iterator[tuple[At, Extent]]:
             with code.loop(ceil_divide(extent, self.length) if held is None else 1) as piece:
@@ -105,7 +101,9 @@ class Along(LoopTactic):
                 term = code.let(f"tl.where({mask}, {term}, {start})") if mask else term
                 code.write(f"{total} = {operations.apply(stage.combine, stage.term.dtype, total, term)}")
             reducer = {"add": "tl.sum"}.get(stage.combine, f"tl.{stage.combine}")
-            partials.append(code.let(f"{reducer}({total}, 1, keep_dims=True).to({operations.type_name(stage.term.dtype)})"))
+            partials.append(
+                code.let(f"{reducer}({total}, 1, keep_dims=True).to({operations.type_name(stage.term.dtype)})")
+            )
         code.release_next()
         if nest.spreads:
             for at, column in sweep():
@@ -136,7 +134,9 @@ def _along(nest: Nest, results: int, terms: int, machine: Machine) -> list[Tacti
     is_held = isinstance(count_of(nest.inner), int) and terms <= LONGEST_HELD
     length = max(power_of_two(terms), 2 if is_held else 32)
     if not nest.is_contiguous_inside():  # neighbouring rows lie side by side, as in global pooling
-        return list(dict.fromkeys(Along(min(rows, power_of_two(results)), min(length, 4096 // rows)) for rows in (32, 64, 16)))
+        return list(
+            dict.fromkeys(Along(min(rows, power_of_two(results)), min(length, 4096 // rows)) for rows in (32, 64, 16))
+        )
     length = length if is_held else min(length, 2048)
     found = []
     for each, warps in (16, 4), (8, 1), (8, 4), (32, 4):  # elements for a thread
@@ -149,7 +149,18 @@ def _patches(nest: Nest, results: int, terms: int, machine: Machine) -> list[Tac
     """The larger a patch, the fewer loads, but there must be threads enough left to fill the GPU."""
     height, width = (machine.usually(axis.extent) for axis in nest.outer[-3:-1])
     threads = machine.units * 128
-    options = [(2, 4, 4), (2, 2, 8), (1, 4, 8), (1, 4, 4), (1, 2, 8), (2, 2, 4), (1, 2, 4), (1, 1, 8), (1, 1, 4), (1, 1, 2)]
+    options = [
+        (2, 4, 4),
+        (2, 2, 8),
+        (1, 4, 8),
+        (1, 4, 4),
+        (1, 2, 8),
+        (2, 2, 4),
+        (1, 2, 4),
+        (1, 1, 8),
+        (1, 1, 4),
+        (1, 1, 2),
+    ]
     fitting = [o for o in options if o[0] <= height and o[1] <= width and o[0] * o[1] * terms <= 110]
     busy = [o for o in fitting if results // math.prod(o) >= threads] or fitting[::-1]
     return [Across(128 * each, 4, (rows, columns) if rows * columns > 1 else ()) for rows, columns, each in busy[:3]]

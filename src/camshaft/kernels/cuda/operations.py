@@ -5,7 +5,18 @@ from typing import Any
 
 from camshaft.graph.scalars import BOOL, FLOAT32, DType
 
-_OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "lt": "<", "le": "<=", "eq": "==", "and": "&", "or": "|", "xor": "^"}
+_OPERATORS = {
+    "add": "+",
+    "sub": "-",
+    "mul": "*",
+    "div": "/",
+    "lt": "<",
+    "le": "<=",
+    "eq": "==",
+    "and": "&",
+    "or": "|",
+    "xor": "^",
+}
 _ANY_TYPE = {op: f"{{0}} {sign} {{1}}" for op, sign in _OPERATORS.items()} | {
     "select": "tl.where({0}, {1}, {2})",
     "neg": "-{0}",
@@ -32,7 +43,9 @@ _FLOATS = {
 }
 _EXACT = _FLOATS | {"exp": "tl.exp({0})", "sqrt": "tl.sqrt_rn({0})", "div": "tl.div_rn({0}, {1})"}
 # Within 2e-6, which is lost in a result that is stored as a half, and a third of the instructions.
-_ERFC = "tl.exp2({a} * (-1.6278992 + {a} * (-0.9185309 + {a} * (-0.14847656 + {a} * (0.029344054 - {a} * 0.0028570397)))))"
+_ERFC = (
+    "tl.exp2({a} * (-1.6278992 + {a} * (-0.9185309 + {a} * (-0.14847656 + {a} * (0.029344054 - {a} * 0.0028570397)))))"
+)
 _COARSE = _FLOATS | {
     "exp": "tl.exp({0})",
     "sqrt": "tl.sqrt({0})",
@@ -51,7 +64,11 @@ def pointer_type(dtype: DType) -> str:
 
 
 def number(value: Any, dtype: DType) -> str:
-    text = f'float("{value}")' if dtype.kind == "f" and not math.isfinite(value) else repr(value + 0 if dtype == BOOL else value)
+    text = (
+        f'float("{value}")'
+        if dtype.kind == "f" and not math.isfinite(value)
+        else repr(value + 0 if dtype == BOOL else value)
+    )
     return f"tl.full([], {text}, {type_name(dtype)})"
 
 

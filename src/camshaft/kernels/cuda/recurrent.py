@@ -25,7 +25,9 @@ class _Sequence:
         self.steps, (self.hidden,) = self.result.shape[0] - len(self.op.initial), concrete(self.result.shape[3:])
         order = (self.result.shape[1], ceil_divide(self.result.shape[2], SAMPLES))
         self.tasks = order[0] * order[1]
-        self.direction, block = map(self.code.hidden, unflatten(self.code.position("tl.program_id(0)", self.tasks), order), order)
+        self.direction, block = map(
+            self.code.hidden, unflatten(self.code.position("tl.program_id(0)", self.tasks), order), order
+        )
         self.sample = self.code.span(block * SAMPLES, SAMPLES, self.result.shape[2], "[:, None]")
 
     def units(self, piece: Extent, along: str = "[None, :]") -> Extent:
@@ -38,7 +40,9 @@ class _Sequence:
     def value(self, root: Scalar, step: Extent, unit: Extent, partials: dict[int, str]) -> str:
         at = bind(axes((self.steps, *self.result.shape[1:])), (step, self.direction, self.sample, unit))
         value, mask = self.code.value(with_reads(root), at, partials), self.code.mask_of(unit)
-        return self.code.let(f"tl.broadcast_to({f'tl.where({mask}, {value}, 0.0)' if mask else value}, {list(self.shape)})")
+        return self.code.let(
+            f"tl.broadcast_to({f'tl.where({mask}, {value}, 0.0)' if mask else value}, {list(self.shape)})"
+        )
 
     def update(self, phase: Phase, turn: Extent, unit: Extent, partials: dict[int, str]) -> dict[int, str]:
         step = self.op.step(turn, self.direction, self.steps)
@@ -48,7 +52,9 @@ class _Sequence:
         return new
 
     def put(self, step: Extent, unit: Extent, value: str) -> None:
-        self.code.put(self.result.address((step, self.direction, self.sample, unit)), value, [self.sample, unit], self.shape)
+        self.code.put(
+            self.result.address((step, self.direction, self.sample, unit)), value, [self.sample, unit], self.shape
+        )
 
 
 @dataclass(frozen=True)
@@ -71,12 +77,15 @@ class Resident(Tactic):
         with code.loop(sequence.steps, options=f", num_stages={self.stages}") as turn:
             for phase in op.phases:
                 partials = dict(enumerate(map(code.snapshot, states)))
-                partials |= {gate_product(g).value: code.let(dot(partials[phase.state], weights[g], None, self.math)) for g in phase.gates}
+                partials |= {
+                    gate_product(g).value: code.let(dot(partials[phase.state], weights[g], None, self.math))
+                    for g in phase.gates
+                }
                 for state, value in sequence.update(phase, turn, unit, partials).items():
                     code.write(f"{states[state]} = {value}")
         code.release_next()
-        for number, state in enumerate(states):
-            sequence.put(sequence.steps + number, unit, state)
+        for number, last in enumerate(states):
+            sequence.put(sequence.steps + number, unit, last)
         return code.finish(sequence.tasks, self.warps)
 
 
@@ -110,11 +119,18 @@ class Streamed(Tactic):
                 code.write("tl.debug_barrier()")
                 with code.loop(pieces) as piece:
                     unit = sequence.units(piece)
-                    totals = {gate: code.snapshot(f"tl.zeros({list(sequence.shape)}, tl.float32)") for gate in phase.gates}
+                    totals = {
+                        gate: code.snapshot(f"tl.zeros({list(sequence.shape)}, tl.float32)") for gate in phase.gates
+                    }
                     with code.loop(pieces) as other:
-                        state_piece, source = code.snapshot(f"tl.load({place(phase.state, other)})"), sequence.units(other, "[:, None]")
+                        state_piece, source = (
+                            code.snapshot(f"tl.load({place(phase.state, other)})"),
+                            sequence.units(other, "[:, None]"),
+                        )
                         for gate, total in totals.items():
-                            code.write(f"{total} = {dot(state_piece, sequence.weights(gate, source, unit), total, self.math)}")
+                            code.write(
+                                f"{total} = {dot(state_piece, sequence.weights(gate, source, unit), total, self.math)}"
+                            )
                     partials = {state: code.snapshot(f"tl.load({place(state, piece)})") for state in range(count)}
                     partials |= {gate_product(gate).value: total for gate, total in totals.items()}
                     for state, value in sequence.update(phase, turn, unit, partials).items():
@@ -126,7 +142,9 @@ class Streamed(Tactic):
         code.write("tl.debug_barrier()")
         with code.loop(pieces) as piece:
             for state in range(count):
-                sequence.put(sequence.steps + state, sequence.units(piece), code.snapshot(f"tl.load({place(state, piece)})"))
+                sequence.put(
+                    sequence.steps + state, sequence.units(piece), code.snapshot(f"tl.load({place(state, piece)})")
+                )
         return code.finish(sequence.tasks, self.warps, 2, workspace=sequence.tasks * 8 * count * pieces * size)
 
 
@@ -139,4 +157,9 @@ def offer(layer: Layer, machine: Machine) -> list[Tactic]:
     if gates * units**2 * {"fp16": 2, "tf32": 4, "tf32x3": 8}[kind] > HELD_BYTES:
         return [streamed]
     warps = max(units // 16, 2)
-    return [Resident(warps, 1, kind), Resident(warps, 3, kind), Resident(2 * warps, 3, kind), Resident(2 * warps, 1, kind)]
+    return [
+        Resident(warps, 1, kind),
+        Resident(warps, 3, kind),
+        Resident(2 * warps, 3, kind),
+        Resident(2 * warps, 1, kind),
+    ]

@@ -43,17 +43,35 @@ class Tma(Tactic):
         code, product = Writer(layer, target), _product(layer)
         grid, source = _grid(product), _source_map(product)
         assert source is not None
-        rows, pieces, panels = math.prod(self.box), ceil_divide(product.depth, self.depth), ceil_divide(product.width, self.columns)
+        rows, pieces, panels = (
+            math.prod(self.box),
+            ceil_divide(product.depth, self.depth),
+            ceil_divide(product.width, self.columns),
+        )
         pitch = product.taps * pieces * self.depth
         x = code.tensor_map(TensorMap(product.x.slot, FLOAT16, *source, (*self.box, self.depth)))
-        w = code.tensor_map(TensorMap(product.weights.slot, FLOAT16, (product.sections * panels * self.columns, pitch), (pitch, 1), (self.columns, self.depth)))
-        order = (*(ceil_divide(extent, side) for extent, side in zip(grid, self.box, strict=True)), product.sections, panels)
+        w = code.tensor_map(
+            TensorMap(
+                product.weights.slot,
+                FLOAT16,
+                (product.sections * panels * self.columns, pitch),
+                (pitch, 1),
+                (self.columns, self.depth),
+            )
+        )
+        order = (
+            *(ceil_divide(extent, side) for extent, side in zip(grid, self.box, strict=True)),
+            product.sections,
+            panels,
+        )
         tiles = volume(order)
         code.await_inputs()
         with self._tiles(code, tiles) as tile:
             *boxes, section, panel = map(code.hidden, unflatten(tile, order), order)
             corner = tuple(number * side for number, side in zip(boxes, self.box, strict=True))
-            code.write(f"total = tl.zeros({[self.columns, rows] if self.swapped else [rows, self.columns]}, tl.float32)")
+            code.write(
+                f"total = tl.zeros({[self.columns, rows] if self.swapped else [rows, self.columns]}, tl.float32)"
+            )
             with code.loop(product.taps * pieces) as step:
                 *tap, piece = unflatten(step, (*product.kernel, pieces))
                 start = corner if len(grid) == 1 else _pixel(product.source_index(corner, section, tuple(tap)))
@@ -92,7 +110,9 @@ class Tma(Tactic):
             return code.put(address, value, [*spans, column], (rows, self.columns), guard)
         block = (*self.box, self.columns)
         out = code.tensor_map(TensorMap(0, result.dtype, *target, block))
-        code.write(f"{out}.store({_listed(code, *corner, first)}, {value}.to({type_name(result.dtype)}).reshape{block})")
+        code.write(
+            f"{out}.store({_listed(code, *corner, first)}, {value}.to({type_name(result.dtype)}).reshape{block})"
+        )
 
     def pack(self, layer: Layer, target: str, weights: np.ndarray) -> np.ndarray:
         return pack_by_column(_product(layer), weights, self.columns, self.depth, 1, is_flat=False)
@@ -127,13 +147,19 @@ def _grid(product: Product) -> Shape:
 
 
 def _mappable(operand: Operand, shape: Shape, strides: Shape) -> tuple[Shape, Shape] | None:
-    strides = tuple(16 if extent == 1 else stride for extent, stride in zip(shape[:-1], strides, strict=False)) + strides[-1:]
-    is_aligned = operand.alignment == 16 and all(divisor(s) * operand.dtype.itemsize % 16 == 0 and at_most(0, s) and s != 0 for s in strides[:-1])
+    strides = (
+        tuple(16 if extent == 1 else stride for extent, stride in zip(shape[:-1], strides, strict=False)) + strides[-1:]
+    )
+    is_aligned = operand.alignment == 16 and all(
+        divisor(s) * operand.dtype.itemsize % 16 == 0 and at_most(0, s) and s != 0 for s in strides[:-1]
+    )
     return (shape, strides) if is_aligned and strides[-1] == 1 and len(shape) <= 5 else None
 
 
 def _channels_last(operand: Operand) -> tuple[Shape, Shape] | None:
-    return _mappable(operand, (*_pixel(operand.shape), operand.shape[1]), (*_pixel(operand.strides), operand.strides[1]))
+    return _mappable(
+        operand, (*_pixel(operand.shape), operand.shape[1]), (*_pixel(operand.strides), operand.strides[1])
+    )
 
 
 def _source_map(product: Product) -> tuple[Shape, Shape] | None:
@@ -159,16 +185,25 @@ TILES = [
     (128, 256, 8, 3, False, 1, 0.95), (128, 128, 4, 3, False, 0, 0.92), (256, 128, 8, 3, True, 1, 0.97),
     (64, 256, 4, 2, False, 0, 0.8), (256, 64, 4, 2, True, 0, 0.85), (128, 128, 4, 4, False, 1, 0.85),
     (128, 64, 4, 3, True, 2, 0.75), (128, 64, 4, 3, False, 0, 0.7), (64, 128, 4, 4, False, 0, 0.7),
-    (128, 128, 4, 3, True, 0, 0.9), (128, 64, 4, 3, True, 0, 0.7), (64, 128, 4, 4, True, 0, 0.65), (64, 64, 4, 5, True, 0, 0.48),
-    (64, 64, 4, 5, False, 0, 0.5), (128, 32, 4, 3, False, 0, 0.42), (256, 32, 4, 2, False, 0, 0.44),
+    (128, 128, 4, 3, True, 0, 0.9), (128, 64, 4, 3, True, 0, 0.7), (64, 128, 4, 4, True, 0, 0.65),
+    (64, 64, 4, 5, True, 0, 0.48), (64, 64, 4, 5, False, 0, 0.5), (128, 32, 4, 3, False, 0, 0.42),
+    (256, 32, 4, 2, False, 0, 0.44),
 ]  # fmt: skip
 
 
 def offer(layer: Layer, machine: Machine) -> list[Tactic]:
     product = product_of(layer)
-    if product is None or machine.target != "sm_90" or layer.weights is None or {product.x.dtype, product.weights.dtype} != {FLOAT16}:
+    if (
+        product is None
+        or machine.target != "sm_90"
+        or layer.weights is None
+        or {product.x.dtype, product.weights.dtype} != {FLOAT16}
+    ):
         return []
-    grid, (channels, width, sections) = list(map(machine.usually, _grid(product))), map(machine.usually, (product.depth, product.width, product.sections))
+    grid, (channels, width, sections) = (
+        list(map(machine.usually, _grid(product))),
+        map(machine.usually, (product.depth, product.width, product.sections)),
+    )
     if _source_map(product) is None or math.prod(grid) * width * sections < FEWEST_RESULTS * machine.units:
         return []
     depth = min((64, 32), key=lambda step: -(-channels // step) * (step + 12))

@@ -78,7 +78,9 @@ class Writer:
         """A scalar position, without how it came about."""
         return extent if isinstance(extent, int) else self.position(self.index(extent), below)
 
-    def span(self, start: Extent, length: int, below: Extent, along: str = "", overshoots: bool | None = None) -> Extent:
+    def span(
+        self, start: Extent, length: int, below: Extent, along: str = "", overshoots: bool | None = None
+    ) -> Extent:
         """A block of positions. `along` turns it into a column, `[:, None]`, or a row, `[None, :]`."""
         positions = f"{self.index(start)} + tl.arange(0, {length}){along}"
         return self._block_variable(positions, below, below % length != 0 if overshoots is None else overshoots)
@@ -103,7 +105,9 @@ class Writer:
             return str(extent)
         groups: dict[tuple[str, ...], list[str]] = {}
         for monomial, factor in terms(extent).items():
-            blocks = sorted({variable.key for atom in monomial for variable in atom.variables if variable in self._blocks})
+            blocks = sorted(
+                {variable.key for atom in monomial for variable in atom.variables if variable in self._blocks}
+            )
             factors = [*map(self._atom, monomial), *[str(factor)] * (factor != 1 or not monomial)]
             groups.setdefault(tuple(blocks), []).append(" * ".join(factors))
         sums = [" + ".join(groups[blocks]) for blocks in sorted(groups)]
@@ -121,7 +125,11 @@ class Writer:
             form = "tl.where({0} == 1, {1}, {0})" if atom.op == "broadcast" else f"tl.{atom.op}imum({{0}}, {{1}})"
             return functools.reduce(lambda a, b: self.let(form.format(a, b)), args)
         top, bottom = args[0], args[1] if at_most(1, atom.args[1]) else self.let(f"tl.maximum({args[1]}, 1)")
-        return self.let(f"{top} // {bottom}" if at_most(0, atom.args[0]) else f"tl.where({top} < 0, {top} - {bottom} + 1, {top}) // {bottom}")
+        return self.let(
+            f"{top} // {bottom}"
+            if at_most(0, atom.args[0])
+            else f"tl.where({top} < 0, {top} - {bottom} + 1, {top}) // {bottom}"
+        )
 
     def mask(self, used: Iterable[Atom], guard: Scalar = TRUE) -> str | None:
         parts = sorted(self._masks[variable] for variable in used if variable in self._masks)
@@ -138,9 +146,13 @@ class Writer:
         yield
         self._guard = TRUE
 
-    def value(self, root: Scalar, at: Mapping[Atom, Extent] | None = None, partials: Mapping[int, str] | Sequence[str] = ()) -> str:
+    def value(
+        self, root: Scalar, at: Mapping[Atom, Extent] | None = None, partials: Mapping[int, str] | Sequence[str] = ()
+    ) -> str:
         coarse = self.layer.result.dtype == FLOAT16 and not scalars.rounds(root)
-        return reads.render(root, at or {}, partials, lambda node, value_of: self.let(self._node(node, value_of, coarse)))
+        return reads.render(
+            root, at or {}, partials, lambda node, value_of: self.let(self._node(node, value_of, coarse))
+        )
 
     def _node(self, node: Scalar, value_of: Callable[[Scalar], str], coarse: bool) -> str:
         match node.op:
@@ -156,7 +168,9 @@ class Writer:
                 return self._read(node, value_of)
             case "checked":
                 return self._checked(node, *map(value_of, node.args))
-        narrow = node.op in PREDICATES and all(a.op == "index" or (a.extent is not None and abs(a.value) < 2**31) for a in node.args)
+        narrow = node.op in PREDICATES and all(
+            a.op == "index" or (a.extent is not None and abs(a.value) < 2**31) for a in node.args
+        )
         args = [self.index(arg.value) if narrow else value_of(arg) for arg in node.args]
         return operations.apply(node.op, node.args[-1].dtype, *args, coarse=coarse)
 
@@ -179,16 +193,21 @@ class Writer:
         self.write(f"tl.store(status + 0 * {counted}.to(tl.int32), mark, {counted})")
         return f"tl.where({is_bad}, 0, {position})"
 
-    def tile(self, operand: Operand, address: Extent, spans: Sequence[Extent], shape: tuple[int, int], guard: Scalar = TRUE) -> str:
+    def tile(
+        self, operand: Operand, address: Extent, spans: Sequence[Extent], shape: tuple[int, int], guard: Scalar = TRUE
+    ) -> str:
         """A matrix for `tl.dot`, in the operand's own type, with zeros past the ends of the `spans`."""
         pointer, mask = self._pointers(operand, address, shape), self.mask_of(*spans, guard=guard)
         return self.let(f"tl.load({pointer}, {mask}, 0)" if mask else f"tl.load({pointer})")
 
-    def put(self, address: Extent, value: str, spans: Sequence[Extent], shape: Sequence[int], guard: Scalar = TRUE) -> None:
+    def put(
+        self, address: Extent, value: str, spans: Sequence[Extent], shape: Sequence[int], guard: Scalar = TRUE
+    ) -> None:
         """Stores a block into the layer's result."""
         result = self.layer.result
         stored = "tl.uint8" if result.dtype == BOOL else operations.type_name(result.dtype)
-        self.write(f"tl.store({self._pointers(result, address, shape)}, {value}.to({stored}), {self.mask_of(*spans, guard=guard)})")
+        pointers, mask = self._pointers(result, address, shape), self.mask_of(*spans, guard=guard)
+        self.write(f"tl.store({pointers}, {value}.to({stored}), {mask})")
 
     def _pointers(self, operand: Operand, address: Extent, shape: Sequence[int]) -> str:
         return f"tl.broadcast_to(p{operand.slot} + {self.index(address)}, {list(shape)})"
@@ -207,11 +226,23 @@ class Writer:
             self.write("gdc_launch_dependents()")
 
     def finish(self, tasks: Extent, warps: int, stages: int = 1, workspace: Extent = 0, counters: Extent = 0) -> Code:
-        parameters = [f"p{operand.slot}" for operand in self.layer.operands] + ["workspace", "counters", "status", "mark"]
-        parameters += [f"size{number}" for number in self._sizes] + [f"map{number}" for number in range(len(self._maps))]
+        parameters = [f"p{operand.slot}" for operand in self.layer.operands] + [
+            "workspace",
+            "counters",
+            "status",
+            "mark",
+        ]
+        parameters += [f"size{number}" for number in self._sizes] + [
+            f"map{number}" for number in range(len(self._maps))
+        ]
         source = "\n".join([f"def kernel({', '.join(parameters)}):", *self._lines, ""])
         pointers = tuple((operand.dtype, operand.alignment) for operand in self.layer.operands)
-        return Code(source, Kernel(b"", tasks, tuple(self._sizes), workspace, counters, warps, maps=tuple(self._maps)), stages, pointers)
+        return Code(
+            source,
+            Kernel(b"", tasks, tuple(self._sizes), workspace, counters, warps, maps=tuple(self._maps)),
+            stages,
+            pointers,
+        )
 
 
 def power_of_two(at_least: int) -> int:

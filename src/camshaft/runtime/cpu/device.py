@@ -89,7 +89,9 @@ class CpuDevice(Device):
 class CpuCaller(Caller):
     def prepare(self, sizes: Sizes) -> Frame:
         ports = self.segment.inputs + self.segment.outputs
-        frame = self._loaded.frame(sizes, [0] * len(ports), self.reserve(self._loaded.arena_size(sizes)), self.latest_schedule())
+        frame = self._loaded.frame(
+            sizes, [0] * len(ports), self.reserve(self._loaded.arena_size(sizes)), self.latest_schedule()
+        )
         frame.extra = [  # the words of the table that point into an input or an output
             (start + slot, region, evaluate(offset, sizes))
             for start, launch in zip(frame.schedule.argument_starts, frame.launches, strict=True)

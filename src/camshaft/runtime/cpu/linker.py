@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import threading
 import weakref
 from typing import Any
 
@@ -9,6 +10,7 @@ import llvmlite.binding as llvm
 
 from camshaft.errors import DeviceError
 
+_lock = threading.Lock()
 _numbers = itertools.count()
 _linked: weakref.WeakValueDictionary[bytes, Any] = weakref.WeakValueDictionary()
 
@@ -24,7 +26,8 @@ def _link(builder: Any, *names: str) -> Any:
     for name in names:
         builder.export_symbol(name)
     try:
-        return builder.add_current_process().link(_jit(), f"library{next(_numbers)}")
+        with _lock:  # two threads must not make a JIT each: the loser's would be freed under its code
+            return builder.add_current_process().link(_jit(), f"library{next(_numbers)}")
     except RuntimeError as error:
         raise DeviceError(f"generated code cannot be linked on this system: {error}") from error
 

@@ -37,13 +37,30 @@ class CpuSchedule(Schedule):
         self.words = (ctypes.c_int64 * (self._status + 1 + sum(lengths)))()
         self._job = ctypes.addressof(self.words)
         counters = self.memory.address + self._threads * scratch
-        self.words[:JOB_WORDS] = [len(calls), self._threads, self.memory.address, scratch, counters, self._job + 8 * JOB_WORDS]
+        self.words[:JOB_WORDS] = [
+            len(calls),
+            self._threads,
+            self.memory.address,
+            scratch,
+            counters,
+            self._job + 8 * JOB_WORDS,
+        ]
         self.argument_starts, start = [], self._status + 1
         for number, call in enumerate(calls):
             row = JOB_WORDS + CALL_WORDS * number
-            self.words[row : row + CALL_WORDS] = [self._libraries[number]["kernel"], self._job + 8 * start, tasks[number], chunks[number]]
+            self.words[row : row + CALL_WORDS] = [
+                self._libraries[number]["kernel"],
+                self._job + 8 * start,
+                tasks[number],
+                chunks[number],
+            ]
             sizes = [call.sizes[size] for size in call.kernel.sizes]
-            self.words[start : start + lengths[number]] = [*call.pointers, self._job + 8 * self._status, number + 1, *sizes]
+            self.words[start : start + lengths[number]] = [
+                *call.pointers,
+                self._job + 8 * self._status,
+                number + 1,
+                *sizes,
+            ]
             self.argument_starts.append(start)
             start += lengths[number]
 

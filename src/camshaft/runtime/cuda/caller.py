@@ -23,7 +23,9 @@ class CudaCaller(Caller):
     def __init__(self, loaded: LoadedSegment) -> None:
         super().__init__(loaded)
         with self.device.entered:
-            self._stream = self.device.own(cuda.cuStreamCreate(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING), cuda.cuStreamDestroy)
+            self._stream = self.device.own(
+                cuda.cuStreamCreate(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING), cuda.cuStreamDestroy
+            )
         self._pinned = self.device.allocate_pinned(0)
 
     def prepare(self, sizes: Sizes) -> Frame:
@@ -36,7 +38,10 @@ class CudaCaller(Caller):
         arena = self.reserve(arena_size + starts[-1])
         addresses = [arena.address + arena_size + start for start in starts[:-1]]
         frame = self._loaded.frame(sizes, addresses, arena, self.latest_schedule())
-        staged = [array_at(self._pinned.address + start, concrete(p.shape, sizes), p.dtype) for p, start in zip(ports, starts, strict=False)]
+        staged = [
+            array_at(self._pinned.address + start, concrete(p.shape, sizes), p.dtype)
+            for p, start in zip(ports, starts, strict=False)
+        ]
         frame.extra = [(address, array.ctypes.data, array) for address, array in zip(addresses, staged, strict=True)]
         return frame
 

@@ -49,7 +49,10 @@ class CudaDevice(Device):
 
         capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
         self.ordinal, self.target, self.overlaps_launches = ordinal, f"sm_{capability}", capability >= 90
-        self.units, self.shared_bytes = attribute("MULTIPROCESSOR_COUNT"), attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        self.units, self.shared_bytes = (
+            attribute("MULTIPROCESSOR_COUNT"),
+            attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        )
         self.name = cuda.cuDeviceGetName(128, handle).partition(b"\0")[0].decode().strip() + f", {self.target}"
         self._capacity = cuda.cuDeviceTotalMem(handle)
         self._context = cuda.cuDevicePrimaryCtxRetain(handle)
@@ -70,11 +73,17 @@ class CudaDevice(Device):
         return module
 
     def objection(self, kernel: Kernel) -> str | None:
-        return f"it needs {kernel.shared_bytes} bytes of shared memory" if kernel.shared_bytes > self.shared_bytes else None
+        return (
+            f"it needs {kernel.shared_bytes} bytes of shared memory"
+            if kernel.shared_bytes > self.shared_bytes
+            else None
+        )
 
     def check_fits(self, elements: int, element_size: int) -> None:
         if elements > LARGEST_TENSOR or elements * element_size > self._capacity:
-            raise DeviceError(f"a tensor of {elements:,} elements is too large for the GPU's kernels or memory; use smaller shapes")
+            raise DeviceError(
+                f"a tensor of {elements:,} elements is too large for the GPU's kernels or memory; use smaller shapes"
+            )
 
     def allocate(self, size: int) -> Memory:
         if not size:

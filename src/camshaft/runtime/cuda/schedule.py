@@ -24,12 +24,19 @@ class CudaSchedule(Schedule):
         self._status: Any = beside._status if beside else device.allocate_pinned(4)  # the host reads it without a copy
         self._flag = ctypes.c_int32.from_address(self._status.address)
         self._flag.value = 0
-        self._counters: Any = beside._counters if beside and beside._counters.size >= counters[-1] else device.zeros(counters[-1])
+        self._counters: Any = (
+            beside._counters if beside and beside._counters.size >= counters[-1] else device.zeros(counters[-1])
+        )
         with device.entered:
             self._modules = [device.module(call.kernel) for call in calls]
             graph = device.own(cuda.cuGraphCreate(0), cuda.cuGraphDestroy)
-            nodes = [self._add(graph.handle, number, self._counters.address + counters[number]) for number in range(len(calls))]
-            if edges := [(nodes[before], nodes[number]) for number, waits in enumerate(_direct_waits(calls)) for before in waits]:
+            nodes = [
+                self._add(graph.handle, number, self._counters.address + counters[number])
+                for number in range(len(calls))
+            ]
+            if edges := [
+                (nodes[before], nodes[number]) for number, waits in enumerate(_direct_waits(calls)) for before in waits
+            ]:
                 kind = cuda.CUgraphEdgeData()
                 kind.type = kind.from_port = int(device.overlaps_launches)  # 1 is programmatic for both
                 cuda.cuGraphAddDependencies(graph.handle, *zip(*edges, strict=True), [kind] * len(edges), len(edges))
@@ -45,8 +52,14 @@ class CudaSchedule(Schedule):
             values += [_encoded(tensor_map, call.pointers[tensor_map.slot], shape, strides), *shape, *strides]
         # A word serves a narrower parameter too. The two nulls are Triton's scratch pointers.
         held = [ctypes.c_int64(value) if isinstance(value, int) else value for value in [*values, 0, 0]]
-        addresses = (ctypes.c_void_p * len(held))(*(ctypes.addressof(x) if isinstance(x, ctypes.c_int64) else x.getPtr() for x in held))
-        node.func, node.kernelParams, node.sharedMemBytes = self._modules[number].function, ctypes.addressof(addresses), kernel.shared_bytes
+        addresses = (ctypes.c_void_p * len(held))(
+            *(ctypes.addressof(x) if isinstance(x, ctypes.c_int64) else x.getPtr() for x in held)
+        )
+        node.func, node.kernelParams, node.sharedMemBytes = (
+            self._modules[number].function,
+            ctypes.addressof(addresses),
+            kernel.shared_bytes,
+        )
         node.gridDimX, node.gridDimY, node.gridDimZ = evaluate(kernel.tasks, call.sizes), 1, 1
         node.blockDimX, node.blockDimY, node.blockDimZ = 32 * kernel.warps, 1, 1
         return cuda.cuGraphAddKernelNode(graph, None, 0, node)

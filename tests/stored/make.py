@@ -1,0 +1,15 @@
+"""Stores a small engine in the current format: `python tests/stored/make.py`. Older files are never made again."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from models import build, model
+
+from camshaft.runtime.container import VERSION
+
+proto = model("a = MatMul(x, w) y = Relu(a)", {"x": ["N", 2]}, w=np.float32([[1, 2], [3, -4]]))
+build(proto, shapes={"x": ((1, 2), (2, 2), (8, 2))}).save(Path(__file__).with_name(f"format{VERSION}.bin"))

@@ -1,0 +1,128 @@
+"""Tuning, its cache, the memory plan and verification."""
+
+import dataclasses
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from models import agrees, build, images, model, noise, small_network
+
+from camshaft import VerificationError
+from camshaft.builder.arena import Need, plan_arena
+from camshaft.builder.compiling import WORKERS
+from camshaft.graph.extents import Size
+from camshaft.kernels.cpu.direct import Direct
+from camshaft.operators.registry import OPERATORS
+from camshaft.runtime.segment import slot_offsets
+
+NETWORK, FIXED = small_network(), {"image": (2, 8, 6, 6)}
+
+
+def test_a_second_build_times_nothing_and_a_damaged_cache_is_made_again(empty_cache, hardware):
+    def counts():
+        report = agrees(NETWORK, images(2), device=hardware, shapes=FIXED, effort=1).report
+        assert not report.notes
+        return report.tactics_timed, report.timings_reused
+
+    timed, _ = counts()
+    assert timed > 0
+    assert counts() == (0, timed)
+    for entry in empty_cache.glob("*/*"):
+        entry.write_bytes(entry.read_bytes()[:-9])
+    assert counts() == (timed, 0)
+
+
+def test_a_wrong_tactic_is_dropped_with_a_note(empty_cache, monkeypatch):
+    pack = Direct.pack
+    monkeypatch.setattr(Direct, "pack", lambda *given: pack(*given) * np.float32(1.001))
+    report = agrees(NETWORK, images(2), shapes=FIXED, effort=1).report
+    assert not any(layer.tactic.startswith("Direct") for layer in report.layers)
+    assert "off by 1e-03" in report.notes[0]
+
+
+@pytest.mark.parametrize("effort", [0, 1])
+def test_a_tactic_that_does_not_compile_is_dropped(effort, empty_cache, monkeypatch):
+    compile_all = WORKERS.compile
+
+    def broken(jobs, after_each):
+        return compile_all([dataclasses.replace(j, target="none") if isinstance(j.tactic, Direct) else j for j in jobs])
+
+    monkeypatch.setattr(WORKERS, "compile", broken)
+    assert "KeyError" in agrees(NETWORK, images(2), shapes=FIXED, effort=effort).report.notes[0]
+
+
+def test_a_worker_that_dies_is_replaced():
+    class Fatal:
+        def __reduce__(self):
+            return sys.exit, (3,)
+
+    assert "process ended" in WORKERS.compile([Fatal()])[0]
+    agrees(NETWORK, images(1))
+
+
+def test_a_script_needs_no_main_guard(tmp_path, empty_cache):
+    onnx.save(NETWORK, tmp_path / "net.onnx")
+    (tmp_path / "script.py").write_text(
+        "import camshaft\nprint(len(camshaft.build('net.onnx', device='cpu', effort=0).inputs))"
+    )
+    assert subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True).stdout == "1\n"
+
+
+def test_verification_covers_two_sizes():
+    check = build(NETWORK, verify=True).report.verification
+    assert check.outcome == "passed"
+    assert 0 < check.error < 1e-5
+    assert "image [1, 8, 6, 6]; image [3, 8, 6, 6]" in check.detail
+
+
+def test_a_wrong_engine_stops_the_build(monkeypatch):
+    monkeypatch.setitem(OPERATORS, "Relu", OPERATORS["LeakyRelu"])
+    with pytest.raises(VerificationError, match="'scores' differs"):
+        build(NETWORK, verify=True)
+
+
+def test_inputs_that_the_reference_rejects_are_inconclusive():
+    feed = {"x": noise(6), "shape": np.array([2, 3])}
+    proto = model("y = Reshape(x, shape)", feed)
+    check = build(proto, verify=True).report.verification
+    assert (check.outcome, "pass real inputs" in check.detail) == ("inconclusive", True)
+    assert build(proto, verify=feed).report.verification.outcome == "passed"
+
+
+def test_a_flipped_decision_whose_inputs_agree_is_no_failure(simulated):
+    """The two columns differ by less than a half can tell."""
+    proto = model("a = MatMul(x, w) y = ArgMax<axis=1>(a)", {"x": [8, 1]}, w=np.float32([[1, 1.0001]]))
+    check = build(proto, simulated, precision="fp16", verify=True).report.verification
+    assert (check.outcome, "whose inputs agree" in check.detail) == ("inconclusive", True)
+
+
+def test_a_cpu_says_that_it_has_no_fp16():
+    report = build(NETWORK, precision="fp16").report
+    assert (report.precision, "runs in fp32" in report.notes[0]) == ("fp32", True)
+
+
+@given(st.data(), st.integers(0, 50))
+def test_buffers_that_may_be_live_together_never_overlap(data, size):
+    after = [data.draw(st.sets(st.integers(0, n - 1), max_size=2)) if n else set() for n in range(8)]
+    users = st.lists(st.integers(0, 7), min_size=1, max_size=3)
+    sizes = data.draw(st.lists(st.tuples(st.integers(0, 900), st.integers(1, 3000)), min_size=2, max_size=8))
+    needs = [Need(Size(0).value * each + fixed, data.draw(users)) for each, fixed in sizes]
+    slots, slot_of = plan_arena(needs, after, {0: 3})
+    starts = [slot_offsets(slots, {0: size})[0][slot] for slot in slot_of]
+
+    def precedes(a, b):
+        return any(a == before or precedes(a, before) for before in after[b])
+
+    for i, j in zip(*np.nonzero(1 - np.eye(len(needs))), strict=True):
+        if starts[i] <= starts[j] < starts[i] + size * sizes[i][0] + sizes[i][1]:
+            pairs = [(a, b) for a in needs[i].users for b in needs[j].users]
+            assert all(precedes(a, b) for a, b in pairs) or all(precedes(b, a) for a, b in pairs)
+
+
+def test_a_chain_takes_turns_with_two_buffers():
+    slots, _ = plan_arena([Need(1024, [n, n + 1]) for n in range(9)], [range(n)[-1:] for n in range(10)], {})
+    assert slot_offsets(slots, {})[1] == 2048

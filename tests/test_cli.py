@@ -1,0 +1,103 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from models import model
+from PIL import Image
+
+from camshaft.cli import main
+
+DIGITS = Path(__file__).parents[1] / "examples/digits"
+QUICK = "--device cpu --effort 0"
+
+
+@pytest.fixture
+def camshaft(capsys, tmp_path, monkeypatch):
+    """Runs a command line in a folder with the demo's files. Gives its status, stdout and stderr."""
+    shutil.copytree(DIGITS, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+
+    def run(line):
+        with pytest.raises(SystemExit) as exit:
+            main(line.split())
+        return exit.value.code, *capsys.readouterr()
+
+    return run
+
+
+def test_build_run_bench_and_inspect(camshaft):
+    status, out, err = camshaft(f"build digits.onnx --shape image=1..2..4x1x8x8 {QUICK}")
+    assert status == 0
+    assert all(words in out for words in ["13 before fusion", "passed", "Latency", "Memory", "digits.engine"])
+    assert "Compiling kernels" in err
+
+    Path("windows.txt").write_bytes(b"\xef\xbb\xbf" + Path("labels.txt").read_bytes().replace(b"\n", b"\r\n"))
+    _, out, _ = camshaft(
+        "run digits.engine -i sample.png -i image=sample.png --labels windows.txt --top 2 -o out.npz --json"
+    )
+    assert [best[0][0] for best in json.loads(out)["classes"]] == ["eight", "eight"]
+    assert np.load("out.npz")["probabilities"].shape == (2, 10)
+    assert "eight" in camshaft("run digits.engine -i sample.png --labels labels.txt --top 1")[1]
+
+    found = json.loads(camshaft("bench digits.engine --shape image=3x1x8x8 --duration 0 --json")[1])
+    assert found["shapes"] == {"image": [3, 1, 8, 8]}
+    assert 0 < found["latency"]["min"] <= found["latency"]["median"] <= found["latency"]["p99"]
+    assert [layer["kind"] for layer in found["layers"]].count("Conv 3x3") == 3
+    assert "Throughput" in camshaft(f"bench digits.onnx --duration 0 {QUICK}")[1]
+
+    assert "not timed" in camshaft("inspect digits.engine --tactics")[1]
+    assert "float32[batch, 32, 4, 4]" in camshaft("inspect digits.onnx")[1]
+    assert json.loads(camshaft("inspect digits.onnx --json")[1])["nodes"][0]["parameters"] == 288
+
+
+@pytest.mark.parametrize(("shape", "order"), [([1, 3, 2, 2], (0, 1)), ([1, 2, 2, 3], (0, 3))])
+def test_images_are_resized_ordered_and_normalised(camshaft, shape, order):
+    onnx.save(model("y = Identity(x)", {"x": shape}), "pass.onnx")
+    pixels = np.zeros((8, 40, 3), np.uint8)
+    pixels[:, 8:32] = [10, 20, 30]
+    Image.fromarray(pixels).save("wide.png")
+    camshaft(f"build pass.onnx {QUICK}")
+    assert camshaft("run pass.engine -i wide.png --resize crop --bgr --scale 1 --mean 0,10,20 --std 2 -o y.npz")[0] == 0
+    assert np.moveaxis(np.load("y.npz")["y"], order[1], -1).reshape(4, 3).tolist() == [[15, 5, -5]] * 4
+
+
+def test_arrays_by_name_and_in_an_archive(camshaft):
+    onnx.save(model('file = Sub("a=b", c)', {"a=b": [2], "c": [2]}, "file"), "sub.onnx")
+    np.save("a.npy", np.float32([5, 7]))
+    np.savez("both.npz", **{"a=b": np.float32([1, 1]), "c": np.float32([1, 2])})
+    assert camshaft(f"build sub.onnx --verify-on both.npz {QUICK}")[0] == 0
+    assert camshaft("run sub.engine -i both.npz -o out.npz")[1] == "file float32[2] 0.0 -1.0\n"
+    assert camshaft("run sub.engine -i a=b=a.npy -i c=both.npz")[1] == "file float32[2] 4.0 5.0\n"
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "words"),
+    [
+        ("build missing.onnx -o digits.engine", 1, "cannot read missing.onnx"),
+        ("build labels.txt -o digits.engine", 1, "labels.txt cannot be parsed"),
+        ("build digits.onnx --shape input=1x1x8x8", 1, "its inputs are 'image'"),
+        ("build digits.onnx -o digits.onnx", 1, "would replace"),
+        ("build digits.onnx -o nowhere/a.engine", 1, "cannot write"),
+        ("build digits.onnx --plugin labels.txt", 1, "CUSTOM"),
+        ("build digits.onnx --shape image=1,1,8,8", 2, "1x3x224x224"),
+        ("build digits.onnx --device tpu", 2, "tpu"),
+        ("run digits.onnx", 1, "not a camshaft engine"),
+        ("run digits.engine", 1, "no value was given for 'image'"),
+        ("run digits.engine -i picture=sample.png", 1, "its inputs are 'image'"),
+        ("run digits.engine -i labels.txt", 1, "readable image"),
+        ("run digits.engine -i sample.png --labels train.py", 1, "no output has that many classes"),
+        ("run digits.engine -i sample.png --mean 1,2,3", 1, "--mean"),
+        ("bench digits.engine --precision fp16", 2, "give the model"),
+    ],
+)
+def test_a_failure_is_one_message_and_loses_nothing(camshaft, line, status, words):
+    camshaft(f"build digits.onnx --no-verify {QUICK}")
+    before = {path: path.read_bytes() for path in Path().glob("*.*")}
+    code, out, err = camshaft(line)
+    assert (code, out) == (status, "")
+    assert words in err
+    assert "Traceback" not in err
+    assert {path: path.read_bytes() for path in Path().glob("*.*")} == before

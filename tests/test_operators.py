@@ -1,0 +1,147 @@
+"""Operators beyond the kernel families, on every back end."""
+
+import math
+
+import numpy as np
+import pytest
+from models import agrees, build, model, noise
+
+from camshaft import InputError
+
+X, IMAGE = noise(3, 37), noise(2, 3, 5, 6)
+WHOLE = np.array([7, -7, 2**53 + 1, -(2**40), 0, 255], np.int64)
+BYTES = np.arange(0, 252, 7, dtype=np.uint8).reshape(1, 1, 6, 6)
+ODD = np.float32([np.nan, np.inf, -np.inf, 0, -0.0, 1e-30, 100, -100, 0.5, -1.5])
+PICKS = np.array([[2, -1, 0], [1, 1, 36], [5, 4, 3]])
+f4 = np.float32
+
+CASES = {
+    "unary": ("a = Sin(x) b = Atan(a) c = Softplus(b) d = Sqrt(c) e = Log(d) f = Asinh(e) y = Selu(f)", {"x": X}, {}),
+    "not finite": (
+        "a = Relu(x) b = Sigmoid(x) c = Tanh(x) d = Erf(x) e = Sign(x) y = Concat<axis=0>(a, b, c, d, e)",
+        {"x": ODD},
+        {},
+    ),
+    "rounding": (
+        "a = Mul(x, k) b = Round(a) c = Floor(a) d = Div(c, k) e = Ceil(d) y = Sum(b, c, e)",
+        {"x": X},
+        {"k": f4(3)},
+    ),
+    "large integers": (
+        "a = Add(x, k) b = Div(a, three) c = Mod(x, three) y = Sub(b, c)",
+        {"x": WHOLE},
+        {"k": [2**53], "three": [-3]},
+    ),
+    "logic": ("a = Greater(x, k) b = IsNaN(x) c = Xor(a, b) y = Not(c)", {"x": ODD}, {"k": f4(0)}),
+    "bytes": (
+        'a = Cast<to=1>(x) b = Mul(a, k) c = Cast<to=2>(b) y = BitShift<direction="RIGHT">(c, one)',
+        {"x": BYTES},
+        {"k": f4(0.75), "one": np.uint8(1)},
+    ),
+    "doubles": ("a = Exp(x) t = Transpose(a) y = MatMul(x, t)", {"x": X.astype("f8")}, {}),
+    "halves": ("a = MatMul(x, w) y = Relu(a)", {"x": X.astype("f2")}, {"w": noise(37, 5).astype("f2")}),
+    "gather": ("y = Gather<axis=1>(x, i)", {"x": X, "i": PICKS}, {}),
+    "gather elements": ("y = GatherElements<axis=1>(x, i)", {"x": X, "i": PICKS}, {}),
+    "gather nd": ("y = GatherND(x, i)", {"x": IMAGE, "i": np.array([[1, -1], [0, 2]])}, {}),
+    "scatter nd": ("y = ScatterND(x, i, u)", {"x": X, "i": np.array([[2], [0]]), "u": noise(2, 37)}, {}),
+    "scatter nd constant": ("y = ScatterND(x, i, u)", {"x": X, "u": noise(2)}, {"i": [[2, 36], [0, -3]]}),
+    "scatter add": (
+        'y = ScatterElements<axis=1, reduction="add">(x, i, u)',
+        {"x": X, "i": PICKS, "u": noise(3, 3)},
+        {},
+    ),
+    "running sum": ("y = CumSum<exclusive=1, reverse=1>(x, axis)", {"x": noise(2, 150)}, {"axis": 1}),
+    "top k with ties": ("r = Round(x) v, y = TopK(r, k)", {"x": X}, {"k": [20]}),
+    "non zero": ("g = Greater(x, k) y = NonZero(g)", {"x": X}, {"k": f4(0.5)}),
+    "reflect": ('y = Pad<mode="reflect">(x, pads)', {"x": IMAGE}, {"pads": [0, 0, 2, 1, 0, 0, 1, 4]}),
+    "cubic": ('y = Resize<mode="cubic">(x, , , sizes)', {"x": IMAGE}, {"sizes": [2, 3, 8, 5]}),
+    "nearest thirds": (
+        'y = Resize<coordinate_transformation_mode="asymmetric", nearest_mode="floor">(x, , k)',
+        {"x": IMAGE},
+        {"k": f4([1, 1, 3, 3])},
+    ),
+    "grid sample": ('y = GridSample<padding_mode="reflection">(x, g)', {"x": IMAGE, "g": noise(2, 4, 3, 2)}, {}),
+    "roi align": (
+        "y = RoiAlign<output_height=2, output_width=3, sampling_ratio=2>(x, b, n)",
+        {"x": IMAGE, "b": f4([[0.5, 1, 4, 3.5], [-2, 0, 9, 2]]), "n": np.array([1, 0])},
+        {},
+    ),
+    "einsum": ('y = Einsum<equation="bchw,bcgw->bhg">(x, z)', {"x": IMAGE, "z": noise(2, 3, 4, 6)}, {}),
+    "depth to space": (
+        'a = SpaceToDepth<blocksize=2>(x) y = DepthToSpace<blocksize=2, mode="CRD">(a)',
+        {"x": noise(1, 3, 4, 6)},
+        {},
+    ),
+    "norms": (
+        "a = InstanceNormalization(x, g, g) b = LRN<size=3>(a) y = LpNormalization<axis=1>(b)",
+        {"x": IMAGE},
+        {"g": noise(3)},
+    ),
+    "spectrum": ("y = STFT(x, hop, window)", {"x": noise(1, 64, 1)}, {"hop": 8, "window": np.hanning(16).astype("f4")}),
+    "quantised": (
+        "a = QuantizeLinear(x, s, z) y = DequantizeLinear(a, s, z)",
+        {"x": X},
+        {"s": f4(0.01), "z": np.int8(3)},
+    ),
+    "integer conv": (
+        "y = ConvInteger<pads=[1,1,1,1]>(x, w, z)",
+        {"x": BYTES},
+        {"w": BYTES[..., :3, :3], "z": np.uint8(100)},
+    ),
+    "fused conv": (
+        'y = com.microsoft.FusedConv<activation="LeakyRelu", activation_params=[0.1]>(x, w)',
+        {"x": IMAGE},
+        {"w": noise(4, 3, 2, 2)},
+    ),
+    "function body": ("y = MeanVarianceNormalization(x)", {"x": IMAGE}, {}),
+    "shape from data": ("a = Reshape(x, s) y = Softmax(a)", {"x": IMAGE, "s": np.array([0, -1, 5])}, {}),
+    "slice from data": (
+        "y = Slice(x, a, b, axes)",
+        {"x": X, "a": np.array([-9]), "b": np.array([2**63 - 1])},
+        {"axes": [1]},
+    ),
+    "lengths": (
+        'y = LSTM<hidden_size=3, direction="bidirectional">(x, w, r, , n)',
+        {"x": noise(5, 3, 4), "n": np.int32([5, 2, 1])},
+        {"w": noise(2, 12, 4), "r": noise(2, 12, 3)},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_operator(name, device):
+    body, feed, constants = CASES[name]
+    agrees(model(body, feed, **constants), feed, device=device)
+
+
+@pytest.mark.parametrize("name", ["Exp", "Tanh", "Erf"])
+@pytest.mark.parametrize("target", ["", "sse4"])
+def test_vector_maths_is_accurate(name, target, monkeypatch):
+    from camshaft.runtime.cpu.targets import supported_targets
+
+    monkeypatch.setenv("CAMSHAFT_CPU_TARGET", target if target in supported_targets() else "")
+    x = np.concatenate([np.linspace(-86, 88.7, 20001), np.geomspace(1e-20, 10, 5000)]).astype("f4")
+    y = build(model(f"y = {name}(x)", {"x": x})).run({"x": x})["y"]
+    np.testing.assert_allclose(y, [getattr(math, name.lower())(value) for value in x.tolist()], rtol=5e-7)
+
+
+def test_integer_division_cannot_kill_the_process(device):
+    feed = {"a": np.array([5, -(2**63), 7]), "b": np.array([0, -1, -2])}
+    assert build(model("y = Div(a, b)", feed), device).run(feed)["y"].tolist() == [0, -(2**63), -3]
+
+
+def test_an_index_out_of_range_is_an_error_and_the_engine_goes_on(device):
+    table = noise(10, 40)
+    engine = build(model("[lookup] y = Gather(table, ids)", {"ids": np.array([0, 0, 0])}, table=table), device)
+    for bad in 10, -11, 2**32 + 1:
+        with pytest.raises(InputError, match="out of range in lookup"):
+            engine.run({"ids": np.array([1, bad, 2])})
+    np.testing.assert_array_equal(engine.run({"ids": np.array([0, 9, -10])})["y"], table[[0, 9, 0]])
+
+
+def test_open_sizes_broadcast_when_the_engine_runs(device):
+    proto = model("y = Add(a, b)", {"a": ["n", "m"], "b": ["p", "q"]})
+    shapes = [((3, 20), (3, 20)), ((1, 20), (3, 1)), ((0, 2), (1, 2))]
+    engine = agrees(proto, *({"a": noise(*a), "b": noise(*b, seed=1)} for a, b in shapes), device=device)
+    with pytest.raises(InputError, match="do not broadcast"):
+        engine.run({"a": noise(2, 3), "b": noise(2, 4)})
