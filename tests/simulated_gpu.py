@@ -155,6 +155,9 @@ class SimulatedGpu(CpuDevice):
     def __init__(self, target="sm_90", units=2):
         self.target, self.units, self.shared_bytes, self.name = target, units, 227 * 1024, f"simulated {target}"
 
+    def install(self, support):
+        assert not support
+
     def allocate(self, size):
         memory = super().allocate(size)
         self.fill(memory.address, size, 0xFF)  # NaNs, for whatever reads memory that nothing wrote

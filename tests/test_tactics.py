@@ -11,6 +11,7 @@ from camshaft.builder import tuning
 from camshaft.builder.cache import cache_folder
 from camshaft.builder.compiling import Workers
 from camshaft.builder.worker import Job
+from camshaft.kernels.cpu.compiler import compile_pool
 from camshaft.kernels.cuda import tma
 from camshaft.runtime.cpu.targets import supported_targets
 from camshaft.runtime.report import Trial
@@ -90,6 +91,7 @@ def test_kernels_compile_for_absent_hardware(name, target, magic, monkeypatch, r
     monkeypatch.setattr(tuning.Tuner, "_shortlist", spy)
     monkeypatch.setattr(tma, "FEWEST_RESULTS", 0)
     build(CASES[name][0], kind, precision="fp16")
+    assert kind == "cuda" or compile_pool(target)[18:20] == magic
     for kernel in compilers.compile(jobs):
         assert not isinstance(kernel, str), kernel
         assert kernel.binary[18:20] == magic

@@ -58,7 +58,8 @@ def _compile(
     outputs = {str(value.name): x for value, x in zip(model.ir.graph.outputs, scope.outputs, strict=True)}
     scope.outputs = list(outputs.values())
     ports = tuple(Port(name, x.dtype, x.shape) for name, x in outputs.items())
-    program = Program(compiler.body(scope, usual), ports, tuple(inputs.labels), tuple(usual[n] for n in range(fed)))
+    body = compiler.body(scope, usual)
+    program = Program(body, ports, compiler.support, tuple(inputs.labels), tuple(usual[n] for n in range(fed)))
 
     notes = []
     if compiler.precision != options.precision:

@@ -34,6 +34,8 @@ class SegmentCompiler:
     def __init__(self, device: Device, precision: str, effort: int, progress: Progress) -> None:
         self.device, self.backend, self.effort, self.progress = device, backend_for(device.kind), effort, progress
         self.precision = precision if precision in self.backend.precisions else "fp32"
+        self.support = self.backend.support(device.target)
+        device.install(self.support)
         self.layers: list[LayerReport] = []
         self.timed = self.reused = self.weight_bytes = self.arena_bytes = 0
 

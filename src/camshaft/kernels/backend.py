@@ -15,6 +15,7 @@ class Backend:
     compile: Callable[[Code, str], Kernel]
     compiler_version: Callable[[], str]
     layout: LayoutRules
+    support: Callable[[str], bytes] = lambda target: b""  # see `Device.install`
     rules: Sequence[Rule] = ()
     precisions: Sequence[str] = ("fp32",)
     overlaps_layers: bool = False  # whether independent layers may run at the same time

@@ -67,6 +67,10 @@ class Device(ABC):
     def runs(self, target: str) -> bool:
         return target == self.target
 
+    def install(self, support: bytes) -> None:
+        """Takes the native code that kernels need besides their own, if there is any."""
+        return None
+
     def objection(self, kernel: Kernel) -> str | None:
         """Why the kernel cannot run here, if it cannot."""
         return None

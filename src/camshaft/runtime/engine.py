@@ -38,6 +38,7 @@ class Engine:
         self._results = [
             (port.name, result) for port, result in zip(program.outputs, program.body.results, strict=True)
         ]
+        device.install(program.support)
         self.body = LoadedBody(program.body, device)
 
     def accept(self, inputs: Mapping[str, Any]) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 import contextlib
 import mmap
 import os
-import secrets
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -30,7 +29,7 @@ def check_writable(path: Path, keeping: Path) -> None:
 @contextlib.contextmanager
 def atomic_output(path: Path) -> Iterator[BinaryIO]:
     """The path keeps its old content unless the block finishes."""
-    temporary = path.parent / f".{path.name[:100]}.{secrets.token_hex(4)}.part"
+    temporary = path.parent / f".{path.name[:100]}.{os.urandom(4).hex()}.part"
     try:
         with temporary.open("wb") as file:
             yield file

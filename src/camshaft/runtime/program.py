@@ -171,6 +171,7 @@ class Body:
 class Program:
     body: Body
     outputs: tuple[Port, ...]  # the body's results, under the model's names
+    support: bytes  # see `Device.install`
     labels: tuple[str, ...] = ()  # of the open sizes
     usual: tuple[int, ...] = ()  # the sizes that the kernels were tuned for
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import weakref
 from abc import ABC, abstractmethod
-from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -132,16 +131,16 @@ class Caller(ABC):
         self.segment, self.device = loaded.segment, loaded.device
         self._loaded = weakref.proxy(loaded)  # which owns us
         self._arena = self.device.allocate(0)
-        self._frames: OrderedDict[tuple[Any, ...], Frame] = OrderedDict()
+        self._frames: dict[tuple[int, ...], Frame] = {}
 
     def run(self, inputs: Sequence[Any], sizes: Sizes) -> list[Any]:
         key = tuple([sizes[number] for number in self.segment.sizes])
-        if key not in self._frames:
-            self._frames[key] = self.prepare(sizes)
+        frame = self._frames.get(key)
+        if frame is None:
+            frame = self._frames[key] = self.prepare(sizes)
             if len(self._frames) > REMEMBERED_SHAPES:
-                self._frames.popitem(last=False)
-        self._frames.move_to_end(key)
-        return self.execute(self._frames[key], inputs)
+                del self._frames[next(iter(self._frames))]
+        return self.execute(frame, inputs)
 
     def latest_schedule(self) -> Schedule | None:
         return next(reversed(self._frames.values())).schedule if self._frames else None

@@ -12,6 +12,8 @@ from camshaft.runtime.dlpack import DeviceArray, from_dlpack
 from camshaft.runtime.program import Port, Program
 from camshaft.runtime.segment import Sizes
 
+_ARRAYS = (np.ndarray, DeviceArray)
+
 
 class Signature:
     def __init__(self, program: Program) -> None:
@@ -41,7 +43,7 @@ class Signature:
 
 def _as_array(port: Port, given: Any) -> np.ndarray | DeviceArray:
     array = given
-    if not isinstance(given, np.ndarray | DeviceArray):
+    if not isinstance(given, _ARRAYS):
         try:
             array = from_dlpack(given) if hasattr(given, "__dlpack__") else _from_python(port, given)
         except (BufferError, RuntimeError, TypeError, ValueError, OverflowError) as error:

@@ -14,5 +14,6 @@ BACKEND = Backend(
     families=[winograd.offer, direct.offer, recurrent.offer, loops.offer],
     compile=compiler.compile_kernel,
     compiler_version=compiler.version,
+    support=compiler.compile_pool,
     layout=LayoutRules(_pitch, multiplies_rows_only=True),
 )

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import platform
+from importlib import resources
 from typing import Any
 
 import llvmlite
@@ -11,6 +12,8 @@ import llvmlite.binding as llvm
 from camshaft.kernels.tactic import Code
 from camshaft.runtime.cpu.targets import TARGETS
 from camshaft.runtime.program import Kernel
+
+_PAUSE = {"x86_64": "call void @llvm.x86.sse2.pause()", "aarch64": "call void @llvm.aarch64.isb(i32 15)"}
 
 
 def version() -> str:
@@ -28,11 +31,21 @@ def _machine(target: str) -> Any:
 
 
 def compile_kernel(code: Code, target: str) -> Kernel:
-    machine, module = _machine(target), llvm.parse_assembly(code.source)
+    return dataclasses.replace(code.kernel, binary=_compile(code.source, target))
+
+
+@functools.cache
+def compile_pool(target: str) -> bytes:
+    source = resources.files(__package__).joinpath("pool.ll").read_text()
+    return _compile(source.replace("PAUSE", _PAUSE[TARGETS[target].architecture]), target)
+
+
+def _compile(source: str, target: str) -> bytes:
+    machine, module = _machine(target), llvm.parse_assembly(source)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
     options = llvm.create_pipeline_tuning_options(speed_level=1)
     options.loop_unrolling = options.loop_vectorization = options.loop_interleaving = False  # the tactics decide these
     builder = llvm.create_pass_builder(machine, options)
     builder.getModulePassManager().run(module, builder)
-    return dataclasses.replace(code.kernel, binary=machine.emit_object(module))
+    return machine.emit_object(module)

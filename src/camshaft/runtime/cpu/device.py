@@ -10,6 +10,7 @@ import numpy as np
 
 from camshaft.errors import DeviceError
 from camshaft.graph.extents import evaluate
+from camshaft.runtime.cpu.pool import POOL
 from camshaft.runtime.cpu.schedule import CpuSchedule
 from camshaft.runtime.cpu.targets import host_target, processor_name, supported_targets, usable_cores
 from camshaft.runtime.device import Call, Device, Memory, Schedule
@@ -43,6 +44,9 @@ class CpuDevice(Device):
 
     def runs(self, target: str) -> bool:
         return target in supported_targets()
+
+    def install(self, support: bytes) -> None:
+        POOL.install(support)
 
     def check_fits(self, elements: int, element_size: int) -> None:
         check_fits(elements * element_size)
@@ -104,12 +108,19 @@ class CpuCaller(Caller):
         schedule: Any = frame.schedule
         outputs = [np.empty(shape, port.dtype) for shape, port in zip(frame.shapes, self.segment.outputs, strict=True)]
         arrays = [*map(_dense, inputs), *outputs]
-        addresses, words = [array.ctypes.data for array in arrays], schedule.words
+        addresses, words = list(map(_address, arrays)), schedule.words
         for word, region, offset in frame.extra:
             words[word] = addresses[region] + offset
         schedule.enqueue()
         schedule.check()
         return outputs
+
+
+def _address(array: np.ndarray) -> int:
+    try:
+        return ctypes.addressof(ctypes.c_char.from_buffer(array.data))  # a third of the time that the other way takes
+    except (TypeError, ValueError):  # it is read-only or empty
+        return array.ctypes.data
 
 
 def _dense(given: Any) -> np.ndarray:

@@ -40,9 +40,9 @@ def link_kernel(binary: bytes) -> Any:
     return library
 
 
-def link_forever(source: str, *names: str) -> list[int]:
-    """Compiles LLVM assembly that threads may still be running when the interpreter exits."""
-    library = _link(llvm.JITLibraryBuilder().add_ir(source), *names)
+def link_forever(binary: bytes, *names: str) -> list[int]:
+    """For code that threads may still be running when the interpreter exits."""
+    library = _link(llvm.JITLibraryBuilder().add_object_img(binary), *names)
     addresses = [library[name] for name in names]
     library.detach()
     _jit()._owned = True  # llvmlite then never disposes of it
