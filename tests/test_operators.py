@@ -50,6 +50,8 @@ CASES = {
         {"x": X, "i": PICKS, "u": noise(3, 3)},
         {},
     ),
+    "scatter elements": ("y = ScatterElements<axis=1>(x, i, u)", {"x": X, "i": PICKS[::2], "u": noise(2, 3)}, {}),
+    "gather after a reduction": ("a = ArgMax<axis=1, keepdims=0>(x) y = Gather(t, a)", {"x": X}, {"t": noise(37)}),
     "running sum": ("y = CumSum<exclusive=1, reverse=1>(x, axis)", {"x": noise(2, 150)}, {"axis": 1}),
     "top k with ties": ("r = Round(x) v, y = TopK(r, k)", {"x": X}, {"k": [20]}),
     "non zero": ("g = Greater(x, k) y = NonZero(g)", {"x": X}, {"k": f4(0.5)}),

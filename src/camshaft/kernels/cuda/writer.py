@@ -131,13 +131,13 @@ class Writer:
             else f"tl.where({top} < 0, {top} - {bottom} + 1, {top}) // {bottom}"
         )
 
-    def mask(self, used: Iterable[Atom], guard: Scalar = TRUE) -> str | None:
-        parts = sorted(self._masks[variable] for variable in used if variable in self._masks)
-        parts += [] if guard is TRUE else [self.value(guard)]
+    def mask(self, used: Iterable[Atom], *conditions: str) -> str | None:
+        parts = [*sorted(self._masks[variable] for variable in used if variable in self._masks), *conditions]
         return self.let(" & ".join(parts)) if parts else None
 
     def mask_of(self, *spans: Extent, guard: Scalar = TRUE) -> str | None:
-        return self.mask([atom for atom in map(as_atom, spans) if atom], guard)
+        conditions = [] if guard is TRUE else [self.value(guard)]
+        return self.mask([atom for atom in map(as_atom, spans) if atom], *conditions)
 
     @contextlib.contextmanager
     def only_where(self, guard: Scalar) -> Iterator[None]:
@@ -150,9 +150,16 @@ class Writer:
         self, root: Scalar, at: Mapping[Atom, Extent] | None = None, partials: Mapping[int, str] | Sequence[str] = ()
     ) -> str:
         coarse = self.layer.result.dtype == FLOAT16 and not scalars.rounds(root)
-        return reads.render(
-            root, at or {}, partials, lambda node, value_of: self.let(self._node(node, value_of, coarse))
-        )
+        here = frozenset().union(*map(variables, (at or {}).values()))
+
+        def one(node: Scalar, value_of: Callable[[Scalar], str]) -> str:
+            if node.op not in ("read", "checked"):
+                return self.let(self._node(node, value_of, coarse))
+            follows_partial = any(inner.op == "partial" for inner in scalars.walk(node))
+            used = here if follows_partial else scalars.variables(node)
+            return self.let((self._read if node.op == "read" else self._checked)(node, value_of, used))
+
+        return reads.render(root, at or {}, partials, one)
 
     def _node(self, node: Scalar, value_of: Callable[[Scalar], str], coarse: bool) -> str:
         match node.op:
@@ -164,22 +171,18 @@ class Writer:
                 return operations.cast(self.index(node.args[0].value), INT32, node.dtype)
             case "cast":
                 return operations.cast(value_of(node.args[0]), node.args[0].dtype, node.dtype)
-            case "read":
-                return self._read(node, value_of)
-            case "checked":
-                return self._checked(node, *map(value_of, node.args))
         narrow = node.op in PREDICATES and all(
             a.op == "index" or (a.extent is not None and abs(a.value) < 2**31) for a in node.args
         )
         args = [self.index(arg.value) if narrow else value_of(arg) for arg in node.args]
         return operations.apply(node.op, node.args[-1].dtype, *args, coarse=coarse)
 
-    def _read(self, node: Scalar, value_of: Callable[[Scalar], str]) -> str:
+    def _read(self, node: Scalar, value_of: Callable[[Scalar], str], used: frozenset[Atom]) -> str:
         offset, moved, guard, fill = node.args
         shift = "" if moved is reads.NO_OFFSET else f" + {value_of(moved)}"
-        pointer, used = f"p{node.value.slot} + {self.index(offset.value)}{shift}", scalars.variables(node)
-        is_guarded = not self._blocks.isdisjoint(used & scalars.variables(self._guard))
-        mask = self.mask(used, guard & self._guard if is_guarded else guard)
+        pointer = f"p{node.value.slot} + {self.index(offset.value)}{shift}"
+        guards = [guard, *[self._guard] * (not self._blocks.isdisjoint(used & scalars.variables(self._guard)))]
+        mask = self.mask(used, *(value_of(each) for each in guards if each is not TRUE))
         if mask and self._blocks.isdisjoint(variables(offset.value)):
             pointer = f"{pointer} + 0 * {mask}.to(tl.int32)"
         loaded = self.let(f"tl.load({pointer}, {mask}, 0)" if mask else f"tl.load({pointer})")
@@ -187,9 +190,10 @@ class Writer:
         is_zero = guard is TRUE or (fill.op == "literal" and repr(fill.value) in ("0", "0.0", "False"))
         return loaded if is_zero else f"tl.where({value_of(guard)}, {loaded}, {value_of(fill)})"
 
-    def _checked(self, node: Scalar, position: str, limit: str) -> str:
+    def _checked(self, node: Scalar, value_of: Callable[[Scalar], str], used: frozenset[Atom]) -> str:
+        position, limit = map(value_of, node.args)
         is_bad = self.let(f"({position} < 0) | ({position} >= {limit})")
-        counted = self.let(" & ".join(filter(None, [is_bad, self.mask(scalars.variables(node))])))
+        counted = self.mask(used, is_bad)
         self.write(f"tl.store(status + 0 * {counted}.to(tl.int32), mark, {counted})")
         return f"tl.where({is_bad}, 0, {position})"
 
