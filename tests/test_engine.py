@@ -2,6 +2,8 @@
 
 import multiprocessing
 import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -174,3 +176,21 @@ def test_bound_calls_on_their_own_streams(gpu):
     assert_close(engine.run({"image": Foreign(on_gpu)}), reference(NETWORK, feeds[0]))
     with pytest.raises(InputError, match="aligned"):
         engine.bind({"image": DeviceArray(held.address + 4, (1, 8, 6, 6), np.dtype("f4"), 0, held)})
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it arranges memory as Linux does")
+def test_kernels_link_in_a_scattered_address_space(tmp_path):
+    """With only small gaps that are gigabytes apart left over, code and its constants must still stay in reach."""
+    build(model("a = Erf(x) y = Sin(a)", {"x": [40]})).save(tmp_path / "a.engine")
+    script = """import ctypes, mmap, sys, numpy, camshaft
+engine, libc, word = camshaft.load(sys.argv[1]), ctypes.CDLL(None), ctypes.c_int64
+libc.mmap.restype = word
+reserve = lambda size: libc.mmap(None, word(size), 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, word(0))
+wall = reserve(400 << 30)
+for size in 1 << 20, mmap.PAGESIZE:
+    while reserve(size) > wall: pass
+for gap in range(1, 100):
+    libc.munmap(word(wall + (gap << 32)), word(mmap.PAGESIZE))
+print(round(float(engine.run({"x": numpy.ones(40, "f4")})["y"][39]), 4))"""
+    done = subprocess.run([sys.executable, "-c", script, tmp_path / "a.engine"], capture_output=True, text=True)
+    assert done.stdout == "0.7464\n", done.stderr

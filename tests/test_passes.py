@@ -47,6 +47,15 @@ def test_concat_is_written_in_place_even_under_an_activation():
     assert layers(body, w=weights(9, 4, 1, 1), v=weights(7, 9, 1, 1), u=weights(5, 16, 1, 1)) == ["Conv 1x1"] * 3
 
 
+def test_dense_blocks_grow_one_buffer():
+    lines = ["f0 = Conv(x, w)"]
+    for n in range(1, 5):
+        parts = ", ".join(f"f{m}" for m in range(n))
+        lines.append(f"c{n} = Concat<axis=1>({parts}) f{n} = Conv(c{n}, w{n})")
+    grown = {f"w{n}": weights(8, 8 * n, 1, 1) for n in range(1, 5)}
+    assert layers(" ".join(lines), outputs="f4", w=weights(8, 4, 1, 1), **grown) == ["Conv 1x1"] * 5
+
+
 def test_dead_repeated_and_constant_work_is_gone():
     body = "unused = Exp(x) k = Mul(w, w) a = Conv(x, k) b = Conv(x, k) s = Shape(a) r = Reshape(b, s) y = Add(a, r)"
     assert layers(body, w=weights(5, 4, 1, 1)) == ["Conv 1x1"]

@@ -19,12 +19,21 @@ class Context:
         self._uses = collections.Counter(graph.outputs.values())
         self._uses.update(source for tensor in graph.tensors() for source in tensor.inputs)
         self._successors: dict[Tensor, Tensor] = {}
+        self._seen: dict[Any, Tensor] = {}
 
     def has_one_reader(self, tensor: Tensor) -> bool:
         return self._uses[tensor] == 1
 
     def usually(self, extent: Extent) -> int:
         return evaluate(extent, self._usual)
+
+    def earlier(self, tensor: Tensor) -> Tensor | None:
+        """The tensor that this sweep has made of an equal one."""
+        found = self._seen.get(_identity(tensor))
+        return found and self.current(found)
+
+    def first_like(self, tensor: Tensor) -> Tensor:
+        return self.current(self._seen.setdefault(_identity(tensor), tensor))
 
     def current(self, tensor: Tensor) -> Tensor:
         while tensor in self._successors:
@@ -61,14 +70,13 @@ def rewrite_graph(graph: Graph, rules: Sequence[Rule], usual: Mapping[int, int])
     """Sweeps from the inputs to the outputs until no rule applies. Equal work is merged on the way."""
     while True:
         context, changed = Context(graph, usual), False
-        seen: dict[Any, Tensor] = {}
         for old in graph.tensors():
             tensor: Tensor | None = _reconnected(old, context)
             while tensor is not None:
                 if tensor is not old:
                     context.replace(old, tensor)
                     old, changed = tensor, True
-                twin = context.current(seen.setdefault(_identity(old), old))
+                twin = context.first_like(old)
                 tensor = twin if twin is not old else next(filter(None, (rule(old, context) for rule in rules)), None)
         if not changed:
             return graph

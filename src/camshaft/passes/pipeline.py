@@ -22,6 +22,7 @@ def optimize(
         graph = rewrite_graph(graph, rules, usual)
         after_phase(name, graph)
 
+    phase("nest concats", simplify.extend_concat)
     phase("simplify", simplify.copy_to_view, simplify.fold_padding, simplify.activate_before_concat)
     phase(
         "fuse epilogues", simplify.drop_repeated_activation, fuse.fuse_epilogue, fuse.map_before_view, fuse.inline_map

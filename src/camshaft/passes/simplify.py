@@ -57,6 +57,15 @@ def activate_before_concat(tensor: Tensor, context: Context) -> Tensor | None:
     return compose.concat([activated(part) for part in source.op.parts], source.op.axis)
 
 
+def extend_concat(tensor: Tensor, context: Context) -> Tensor | None:
+    """A Concat that adds one part to those of another, as in DenseNet, grows that one in place."""
+    op = tensor.op
+    if not isinstance(op, Concat) or len(op.parts) < 3:
+        return None
+    start = context.earlier(compose.concat(op.parts[:-1], op.axis))
+    return start and compose.concat([start, op.parts[-1]], op.axis)
+
+
 def fold_padding(tensor: Tensor, context: Context) -> Tensor | None:
     """A convolution reads zeros outside its input anyway."""
     op = tensor.op

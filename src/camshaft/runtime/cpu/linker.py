@@ -19,7 +19,8 @@ _linked: weakref.WeakValueDictionary[bytes, Any] = weakref.WeakValueDictionary()
 def _jit() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler(suppress_errors=True)
+    # JITLink keeps an object's sections together. The older linker aborts when they land 2 GB apart.
+    return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
 
 
 def _link(builder: Any, *names: str) -> Any:

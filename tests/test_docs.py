@@ -1,0 +1,41 @@
+"""The examples in the README and the docs run, and the operator table is that of the code."""
+
+import re
+import runpy
+import shlex
+from pathlib import Path
+
+import pytest
+
+from camshaft.cli import main
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture
+def checkout(tmp_path, monkeypatch):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    monkeypatch.chdir(tmp_path)
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+
+
+def test_the_readme_example(checkout):
+    names = {}
+    exec(blocks("README.md", "python")[0], names)
+    assert names["outputs"]["probabilities"].sum(1) == pytest.approx([1] * 4)
+
+
+def test_the_command_line_examples(checkout, capsys):
+    for line in "".join(blocks("docs/command-line.md", "sh")).splitlines():
+        with pytest.raises(SystemExit, match="0"):
+            main(shlex.split(line)[1:])
+    assert "eight" in capsys.readouterr().out
+
+
+def test_the_operator_table_names_every_native_operator():
+    native = [row for row in runpy.run_path(str(ROOT / "docs/make_operators.py"))["table"]().splitlines() if ".py`" in row]
+    assert set(native) <= set((ROOT / "docs/operators.md").read_text(encoding="utf-8").splitlines())
+    assert len(native) > 10
