@@ -36,6 +36,7 @@ def test_the_command_line_examples(checkout, capsys):
 
 
 def test_the_operator_table_names_every_native_operator():
-    native = [row for row in runpy.run_path(str(ROOT / "docs/make_operators.py"))["table"]().splitlines() if ".py`" in row]
+    table = runpy.run_path(str(ROOT / "docs/make_operators.py"))["table"]()
+    native = [row for row in table.splitlines() if ".py`" in row]
     assert set(native) <= set((ROOT / "docs/operators.md").read_text(encoding="utf-8").splitlines())
     assert len(native) > 10

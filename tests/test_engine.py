@@ -112,6 +112,16 @@ def test_outputs_are_the_callers_own(hardware):
     np.testing.assert_array_equal(x, noise(4))
 
 
+def test_a_large_output_is_reused_only_when_nothing_sees_it(hardware):
+    engine, x = build(model("y = Neg(x)", {"x": [600, 600]}), hardware), noise(600, 600)
+    corner = engine.run({"x": x})["y"][:2].T[:3]
+    address = engine.run({"x": 2 * x})["y"].ctypes.data
+    last = engine.run({"x": 3 * x})["y"]
+    assert last.ctypes.data == address
+    np.testing.assert_array_equal(corner, -x[:2].T[:3])
+    np.testing.assert_array_equal(last, -3 * x)
+
+
 def test_any_strides_and_dlpack(hardware):
     engine, x = build(NETWORK, hardware), images(4)["image"]
     for view in x.transpose(0, 1, 3, 2), x[:, ::-1], np.broadcast_to(x[0], x.shape):

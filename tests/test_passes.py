@@ -93,6 +93,18 @@ def test_an_average_moves_behind_a_narrowing_convolution():
     assert layers(body, {"x": noise(1, 7, 5, 6)}, w=weights(3, 7, 1, 1), shift=noise(3)) == ["Conv 1x1", "Reduce"]
 
 
+def test_a_few_long_rows_become_many_short_ones(hardware):
+    body = "a = Conv(x, w) n = InstanceNormalization(a, g, g) y = Relu(n) z = ReduceMax(a)"
+    found = layers(body, {"x": noise(1, 2, 130, 131)}, "y, z", hardware, w=weights(5, 2, 1, 1), g=noise(5))
+    assert sorted(found) == ["Conv 1x1", "Map", *["Reduce"] * 6]
+
+
+def test_a_half_precision_model_gets_the_fast_kernels_on_a_cpu():
+    feed, (w, v) = {"x": IMAGE["x"].astype("f2")}, (weights(16, n, 3, 3).astype("f2") for n in (4, 16))
+    engine = agrees(model("a = Conv(x, w) y = Conv(a, v)", feed, w=w, v=v), feed)
+    assert engine.report.layers[1].tactic.startswith(("Direct", "Winograd"))
+
+
 def test_a_long_chain_needs_no_deep_recursion():
     body = " ".join(f"t{n + 1} = {['Add(t{}, c)', 'Abs(t{})', 'Neg(t{})'][n % 3].format(n)}" for n in range(1500))
     assert len(layers(body, {"t0": noise(2, 16)}, "t1500", c=noise(16, scale=0.1))) < 20

@@ -20,7 +20,7 @@ from camshaft.operators.scopes import Scope
 from camshaft.passes.layers import PlacedLayer, placed_layers
 from camshaft.passes.layout import lay_out
 from camshaft.passes.pipeline import optimize
-from camshaft.passes.precision import store_as_halves
+from camshaft.passes.precision import store_as_floats, store_as_halves
 from camshaft.passes.stages import sizes_of, split_into_stages
 from camshaft.runtime.device import Device
 from camshaft.runtime.program import Body, HostStep, Port, Segment
@@ -65,6 +65,8 @@ class SegmentCompiler:
         layout = lay_out(graph, backend.layout, usual)
         if self.precision == "fp16":
             store_as_halves(layout)
+        elif "fp16" not in backend.precisions:
+            store_as_floats(layout)
         for buffer in {place.buffer for place in layout.places.values()}:
             device.check_fits(evaluate(buffer.size, usual), buffer.dtype.itemsize)
         layers, tunings = placed_layers(layout), []

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from camshaft.graph.extents import Atom, Axis, Extent, Shape, as_atom, at_most, evaluate, product, slope, substitute
-from camshaft.graph.indexing import axes, axis, bind, concrete, dense_strides, is_static, unflatten
+from camshaft.graph.indexing import affine, axes, axis, bind, concrete, dense_strides, is_static, unflatten
 from camshaft.graph.layer import Layer, Operand
 from camshaft.graph.primitives import Contraction, Conv, Map, Normalize, Reduce, Stage, loads
 from camshaft.graph.scalars import INT64, Scalar, every, lift, select, variables, walk
@@ -107,6 +107,9 @@ def nest_of(layer: Layer) -> Nest:
     stages = () if isinstance(op, Map) else tuple(Stage(s.combine, with_reads(s.term)) for s in op.stages)
     outer = _atoms([index[d] for d in order if d not in over])
     inner = _atoms(axes(op.window, "r") if isinstance(op, Reduce) else [index[d] for d in order if d in over])
+    read = next((node for node in walk(*(stage.term for stage in stages)) if node.op == "read"), None)
+    if read and isinstance(layer.op, Reduce):  # a window is walked in the order of its memory
+        inner = tuple(sorted(inner, key=lambda each: -_roughly(_step(read.args[0].value, each))))
     coordinates = [variables(arg) for load in loads(op) for arg in load.args]
     slides = any(not used.isdisjoint(outer) and not used.isdisjoint(inner) for used in coordinates)
     return Nest(outer, inner, stages, with_reads(op.body), result.address(index), isinstance(op, Normalize), slides)
@@ -114,6 +117,12 @@ def nest_of(layer: Layer) -> Nest:
 
 def _roughly(stride: Extent) -> int:
     return evaluate(stride, collections.defaultdict(lambda: 1024))
+
+
+def _step(address: Extent, along: Axis) -> Extent:
+    """0 unless it is the same everywhere."""
+    found = affine(address, (along.value,))
+    return 0 if found is None else found[1][0]
 
 
 def _atoms(index: Sequence[Extent]) -> tuple[Axis, ...]:

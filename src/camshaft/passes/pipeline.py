@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 
 from camshaft.graph.tensor import Graph
-from camshaft.passes import fuse, simplify
+from camshaft.passes import fuse, long_rows, simplify
 from camshaft.passes.driver import Rule, rewrite_graph
 from camshaft.passes.pooling import convolve_before_average
 from camshaft.passes.siblings import sibling_rule
@@ -39,4 +39,5 @@ def optimize(
         fuse.inline_remaining,
         simplify.copy_to_view,
     )
+    phase("cut long rows", long_rows.separate_statistics, long_rows.reduce_in_two_steps)
     return graph

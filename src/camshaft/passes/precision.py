@@ -28,6 +28,16 @@ def store_as_halves(layout: Layout) -> None:
             buffer.dtype = FLOAT16
 
 
+def store_as_floats(layout: Layout) -> None:
+    """Widens a half-precision model's own tensors, for a device whose fast kernels read float32."""
+    for buffer in {place.buffer for place in layout.places.values()} - {
+        *layout.inputs.values(),
+        *layout.outputs.values(),
+    }:
+        if buffer.dtype == FLOAT16:
+            buffer.dtype = FLOAT32
+
+
 def _is_huge(array: np.ndarray) -> bool:
     return array.dtype.kind == "f" and array.size > 0 and bool(array.max() > HUGE or array.min() < -HUGE)
 

@@ -8,12 +8,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from camshaft.errors import InputError
 from camshaft.graph.extents import Extent, evaluate, product
 from camshaft.graph.indexing import concrete
 from camshaft.graph.tensor import Requirement
 from camshaft.runtime.device import Call, Device, Memory, Schedule
 from camshaft.runtime.program import Launch, Port, Segment, Slot
+from camshaft.runtime.results import Results
 
 Sizes = dict[int, int]
 ALIGNMENT = 256
@@ -131,6 +134,7 @@ class Caller(ABC):
         self.segment, self.device = loaded.segment, loaded.device
         self._loaded = weakref.proxy(loaded)  # which owns us
         self._arena = self.device.allocate(0)
+        self._results = [Results(port.dtype) for port in self.segment.outputs]
         self._frames: dict[tuple[int, ...], Frame] = {}
 
     def run(self, inputs: Sequence[Any], sizes: Sizes) -> list[Any]:
@@ -141,6 +145,9 @@ class Caller(ABC):
             if len(self._frames) > REMEMBERED_SHAPES:
                 del self._frames[next(iter(self._frames))]
         return self.execute(frame, inputs)
+
+    def new_outputs(self, frame: Frame) -> list[np.ndarray]:
+        return list(map(Results.new, self._results, frame.shapes))
 
     def latest_schedule(self) -> Schedule | None:
         return next(reversed(self._frames.values())).schedule if self._frames else None

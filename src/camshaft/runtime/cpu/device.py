@@ -106,7 +106,7 @@ class CpuCaller(Caller):
 
     def execute(self, frame: Frame, inputs: Sequence[Any]) -> list[Any]:
         schedule: Any = frame.schedule
-        outputs = [np.empty(shape, port.dtype) for shape, port in zip(frame.shapes, self.segment.outputs, strict=True)]
+        outputs = self.new_outputs(frame)
         arrays = [*map(_dense, inputs), *outputs]
         addresses, words = list(map(_address, arrays)), schedule.words
         for word, region, offset in frame.extra:

@@ -62,4 +62,7 @@ class CudaCaller(Caller):
                     cuda.cuMemcpyAsync(pinned, address, staged.nbytes, stream)
             cuda.cuStreamSynchronize(stream)
         frame.schedule.check()
-        return [staged.copy() for *_, staged in results]
+        outputs = self.new_outputs(frame)
+        for output, (*_, staged) in zip(outputs, results, strict=True):
+            np.copyto(output, staged)
+        return outputs
