@@ -99,6 +99,13 @@ def test_a_few_long_rows_become_many_short_ones(hardware):
     assert sorted(found) == ["Conv 1x1", "Map", *["Reduce"] * 6]
 
 
+def test_a_group_norm_as_pytorch_exports_it_is_cut_into_pieces(device):
+    body = "r = Reshape(x, groups) n = InstanceNormalization(r, g, g) s = Shape(x) y = Reshape(n, s)"
+    proto = model(body, {"x": ["N", 32, "H", 8]}, groups=[0, 2, -1], g=noise(2))
+    engine = agrees(proto, {"x": noise(2, 32, 5, 8)}, {"x": noise(1, 32, 1, 8)}, device=device)
+    assert kinds(engine) == [*["Reduce"] * 4, "Map"]
+
+
 def test_a_half_precision_model_gets_the_fast_kernels_on_a_cpu():
     feed, (w, v) = {"x": IMAGE["x"].astype("f2")}, (weights(16, n, 3, 3).astype("f2") for n in (4, 16))
     engine = agrees(model("a = Conv(x, w) y = Conv(a, v)", feed, w=w, v=v), feed)

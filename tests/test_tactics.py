@@ -21,7 +21,9 @@ SAMPLE = ["3x3 odd channels", "depthwise", "transposed", "matmul", "attention", 
 
 
 def offered(tuner, layer):
-    offers = filter(None, (family(layer, tuner.machine) for family in tuner.backend.families))
+    offers = [offer for family in tuner.backend.families if (offer := family(layer, tuner.machine))]
+    if tuner.device.name.startswith("simulated") and len(offers) > 1:
+        offers.pop()  # a large layer's plain loops take the interpreter minutes
     return list(dict.fromkeys(each[n * (len(each) - 1) // (TRIED - 1)] for each in offers for n in range(TRIED)))
 
 

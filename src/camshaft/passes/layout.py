@@ -54,6 +54,10 @@ class Layout:
     inputs: dict[str, Buffer] = field(default_factory=dict)
     outputs: dict[str, Buffer] = field(default_factory=dict)
 
+    @property
+    def ports(self) -> set[Buffer]:
+        return {*self.inputs.values(), *self.outputs.values()}
+
 
 def lay_out(graph: Graph, rules: LayoutRules, usual: Mapping[int, int]) -> Layout:
     return _Planner(graph, rules, usual).layout

@@ -3,7 +3,7 @@
 import dataclasses
 
 from camshaft.graph import compose
-from camshaft.graph.extents import Shape, product
+from camshaft.graph.extents import Extent, Shape, divisor, product
 from camshaft.graph.indexing import axes, bind
 from camshaft.graph.primitives import Map, Normalize, Reduce, Stage
 from camshaft.graph.scalars import Scalar, partial, rewrite, substitute
@@ -11,12 +11,17 @@ from camshaft.graph.tensor import Tensor
 from camshaft.passes.driver import Context
 
 LONG, FEW = 16384, 1024
+SHORTEST_PIECE, LONGEST_PIECE = 32, 2048
 
 
-def _is_lopsided(rows: Shape, window: Shape, context: Context) -> bool:
-    """Only windows of several dimensions, as over an image: one of them can then be moved out whole."""
-    is_long = context.usually(product(window)) >= LONG and context.usually(product(rows)) < FEW
-    return is_long and len(window) > 1 and window[-2] != 1
+def _lines(rows: Shape, window: Shape, context: Context) -> Extent | None:
+    """How many lines a lopsided window is cut into: those of an image, or else equal pieces."""
+    if context.usually(product(window)) < LONG or context.usually(product(rows)) >= FEW:
+        return None
+    if len(window) > 1 and window[-2] != 1:
+        return window[-2]
+    piece = max(length for length in range(1, LONGEST_PIECE + 1) if divisor(window[-1]) % length == 0)
+    return window[-1] // piece if piece >= SHORTEST_PIECE and window[-1] != piece else None
 
 
 def separate_statistics(tensor: Tensor, context: Context) -> Tensor | None:
@@ -25,7 +30,7 @@ def separate_statistics(tensor: Tensor, context: Context) -> Tensor | None:
         return None
     rows = tuple(1 if at in op.over else extent for at, extent in enumerate(tensor.shape))
     window = tuple(tensor.shape[at] for at in op.over)
-    if not _is_lopsided(rows, window, context):
+    if _lines(rows, window, context) is None:
         return None
     inside = bind([axes(tensor.shape)[at] for at in op.over], axes(window, "r"))
     known: dict[Scalar, Scalar] = {}
@@ -38,13 +43,15 @@ def separate_statistics(tensor: Tensor, context: Context) -> Tensor | None:
 
 def reduce_in_two_steps(tensor: Tensor, context: Context) -> Tensor | None:
     op = tensor.op
-    if not isinstance(op, Reduce) or len(op.stages) > 1 or not _is_lopsided(tensor.shape, op.window, context):
+    if not isinstance(op, Reduce) or len(op.stages) > 1 or (lines := _lines(tensor.shape, op.window, context)) is None:
         return None
-    (stage,), lines = op.stages, op.window[-2]
+    (stage,), is_image = op.stages, len(op.window) > 1 and op.window[-2] != 1
+    line = (*op.window[:-2], op.window[-1]) if is_image else (*op.window[:-1], op.window[-1] // lines)
 
     def term(index: Shape, offset: Shape) -> Scalar:
-        return substitute(stage.term, bind(axes(op.window, "r"), (*offset[:-1], index[-1], offset[-1])))
+        last = (index[-1], offset[-1]) if is_image else (index[-1] * line[-1] + offset[-1],)
+        return substitute(stage.term, bind(axes(op.window, "r"), (*offset[:-1], *last)))
 
-    parts = compose.reduce((*tensor.shape, lines), (*op.window[:-2], op.window[-1]), stage.combine, term)
+    parts = compose.reduce((*tensor.shape, lines), line, stage.combine, term)
     stages = (Stage(stage.combine, parts[*axes(tensor.shape), *axes([lines], "r")]),)
     return compose.make(dataclasses.replace(op, window=(lines,), stages=stages), tensor.shape, tensor.dtype)

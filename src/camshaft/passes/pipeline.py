@@ -39,5 +39,5 @@ def optimize(
         fuse.inline_remaining,
         simplify.copy_to_view,
     )
-    phase("cut long rows", long_rows.separate_statistics, long_rows.reduce_in_two_steps)
+    phase("cut long rows", long_rows.separate_statistics, long_rows.reduce_in_two_steps, fuse.inline_map)
     return graph

@@ -23,17 +23,14 @@ def store_as_halves(layout: Layout) -> None:
         spreads = isinstance(op, Map | Contraction)  # a norm or a softmax brings values back into range
         if spreads and (reads_huge or _uses_huge_constant(op)):
             huge.add(layout.places[step].buffer)
-    for buffer in wanted - huge - {*layout.inputs.values(), *layout.outputs.values()}:
+    for buffer in wanted - huge - layout.ports:
         if buffer.dtype == FLOAT32:
             buffer.dtype = FLOAT16
 
 
 def store_as_floats(layout: Layout) -> None:
     """Widens a half-precision model's own tensors, for a device whose fast kernels read float32."""
-    for buffer in {place.buffer for place in layout.places.values()} - {
-        *layout.inputs.values(),
-        *layout.outputs.values(),
-    }:
+    for buffer in {place.buffer for place in layout.places.values()} - layout.ports:
         if buffer.dtype == FLOAT16:
             buffer.dtype = FLOAT32
 

@@ -64,17 +64,16 @@ class _Generator:
         blocks = ceil_divide(tiles, tactic.block)
         order = [product.sections, groups, blocks] if tactic.by_columns else [blocks, product.sections, groups]
         with code.tasks(product.sections * groups * blocks) as task:
-            found = [code.let(number, count) for number, count in zip(unflatten(task, order), order, strict=True)]
+            found = code.coordinates(task, order)
             section, group, block = found if tactic.by_columns else [*found[1:], found[0]]
             height = code.let(minimum(tiles - block * tactic.block, tactic.block), tactic.block + 1)
             with code.loop(tactic.slices) as part, code.loop(tactic.group) as panel:
                 number = flatten((section, group, part, panel), (product.sections, groups, tactic.slices, tactic.group))
                 for first, columns in self._panel((group * tactic.group + panel) * self.width):
+                    vectors = -(-columns // code.lanes) if isinstance(columns, int) else tactic.vectors
                     with code.loop(height, below=tactic.block) as tile:
                         rows = strip_of(code, code.let(block * tactic.block + tile, tiles), tactic.rows, product.rows)
-                        sums = Tile(
-                            code, tactic.rows, -(-columns // code.lanes) if isinstance(columns, int) else tactic.vectors
-                        )
+                        sums = Tile(code, tactic.rows, vectors)
                         place = _Place(rows, section, first, columns, part, number, tile)
                         self._tile(sums, place, self.saved + (panel * tactic.block + tile) * tactic.rows * self.width)
         return code.finish()

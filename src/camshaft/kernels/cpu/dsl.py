@@ -11,11 +11,12 @@ import functools
 import itertools
 import struct
 from collections import ChainMap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from camshaft.graph.extents import Atom, Axis, Compound, Extent, Size, at_most, terms
+from camshaft.graph.indexing import unflatten
 from camshaft.graph.scalars import BOOL, FLOAT32, INT64, DType
 from camshaft.runtime.cpu.targets import Target
 
@@ -188,6 +189,9 @@ class Function:
     def let(self, extent: Extent, below: Extent) -> Extent:
         """Hides how a position came about, so that later arithmetic stays simple."""
         return extent if isinstance(extent, int) else 0 if below == 1 else self.position(self.index(extent), below)
+
+    def coordinates(self, position: Extent, shape: Sequence[Extent]) -> list[Extent]:
+        return list(map(self.let, unflatten(position, shape), shape))
 
     @contextlib.contextmanager
     def loop(self, count: Extent, start: Extent = 0, below: Extent | None = None) -> Iterator[Extent]:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from camshaft.graph.extents import Extent, at_most, ceil_divide, minimum, product, substitute
 from camshaft.graph.functions import neutral
-from camshaft.graph.indexing import unflatten
 from camshaft.graph.layer import Layer
 from camshaft.graph.primitives import Contraction, Stage
 from camshaft.graph.scalars import FLOAT32, Scalar, walk
@@ -39,9 +38,7 @@ class Across(LoopTactic):
         piece = max(TASK_WORK // 16 // window, 16) if isinstance(window, int) and window else 16
         pieces = 1 if at_most(length, piece * code.lanes) else ceil_divide(length, piece * code.lanes)
         with code.tasks(product(strips) * pieces) as task:
-            *numbers, part = (
-                code.let(i, n) for i, n in zip(unflatten(task, [*strips, pieces]), [*strips, pieces], strict=True)
-            )
+            *numbers, part = code.coordinates(task, [*strips, pieces])
             origins: list[At] = [dict(zip(rows, numbers, strict=True))]
             if rows:
                 origins = [

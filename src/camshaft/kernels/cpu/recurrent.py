@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from camshaft.graph.extents import Atom, Extent, ceil_divide
-from camshaft.graph.indexing import axes, bind, concrete, unflatten
+from camshaft.graph.indexing import axes, bind, concrete
 from camshaft.graph.layer import Layer, Operand
 from camshaft.graph.primitives import Phase, Recurrent, gate_product
 from camshaft.kernels.cpu.dsl import Value
@@ -38,9 +38,7 @@ class _Generator:
         code, op, (_, directions, batch, _) = self.code, self.op, self.result.shape
         order = (directions, ceil_divide(batch, self.tactic.samples))
         with code.tasks(order[0] * order[1]) as task:
-            direction, strip = (
-                code.let(number, count) for number, count in zip(unflatten(task, order), order, strict=True)
-            )
+            direction, strip = code.coordinates(task, order)
             samples = strip_of(code, strip, self.tactic.samples, batch)
             for unit in self._units(0, direction, samples):
                 for state, start in enumerate(op.initial):

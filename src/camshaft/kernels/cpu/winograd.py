@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from camshaft.graph.extents import Extent, Shape, ceil_divide, minimum, product
-from camshaft.graph.indexing import concrete, unflatten
+from camshaft.graph.indexing import concrete
 from camshaft.graph.layer import Layer
 from camshaft.graph.scalars import FLOAT32, within
 from camshaft.kernels.cook_toom import transforms
@@ -96,7 +96,7 @@ class _Generator:
         most = tactic.block * tactic.rows
         order = (tactic.parts, ceil_divide(total, most))
         with code.tasks(product(order)) as task:
-            part, block = (code.let(number, count) for number, count in zip(unflatten(task, order), order, strict=True))
+            part, block = code.coordinates(task, order)
             patches = code.let(minimum(total - block * most, most), most + 1)
             tiles = ceil_divide(patches, tactic.rows)
             with code.loop(tiles * tactic.rows, below=most) as patch:  # the last patch repeats, to fill its tile
@@ -110,8 +110,7 @@ class _Generator:
         return code.finish()
 
     def _corner(self, patch: Extent) -> Shape:
-        index = unflatten(self.code.let(patch, product(self.grid)), self.grid)
-        sample, *sides = (self.code.let(number, count) for number, count in zip(index, self.grid, strict=True))
+        sample, *sides = self.code.coordinates(self.code.let(patch, product(self.grid)), self.grid)
         return (sample, *(side * n for side, n in zip(sides, self.tactic.outputs, strict=True)))
 
     def _transform_input(self, corner: Shape, out: Pointer) -> None:

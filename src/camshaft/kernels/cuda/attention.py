@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from camshaft.graph.extents import ceil_divide, product
-from camshaft.graph.indexing import axes, bind, concrete, unflatten
+from camshaft.graph.indexing import axes, bind, concrete
 from camshaft.graph.layer import Layer
 from camshaft.graph.primitives import Attention
 from camshaft.kernels.cuda.writer import Writer, dot, math_for, power_of_two
@@ -26,7 +26,7 @@ class Flash(Tactic):
         depth, count = op.keys.shape[-2:]
         wide, deep = (max(power_of_two(size), 16) for size in concrete([width, depth]))
         order = (*heads, ceil_divide(length, self.queries))
-        *head, block = map(code.hidden, unflatten(code.position("tl.program_id(0)", product(order)), order), order)
+        *head, block = code.coordinates(code.task(product(order)), order)
         row = code.span(block * self.queries, self.queries, length, "[:, None]")
         across, down = (code.span(0, deep, depth, along) for along in ("[None, :]", "[:, None]"))
         column = code.span(0, wide, width, "[None, :]")

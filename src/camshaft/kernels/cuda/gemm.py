@@ -42,13 +42,11 @@ class Gemm(Tactic):
             self.splits,
         )
         tiles = order[0] * order[1] * order[2]
-        task = code.position("tl.program_id(0)", tiles * self.splits)
+        task = code.task(tiles * self.splits)
         if product.taps > 1:  # the phases of a transposed convolution read the same input: keep them together
-            down, section, across, split = map(
-                code.hidden, unflatten(task, (order[1], order[0], *order[2:])), (order[1], order[0], *order[2:])
-            )
+            down, section, across, split = code.coordinates(task, (order[1], order[0], *order[2:]))
         else:
-            section, down, across, split = map(code.hidden, unflatten(task, order), order)
+            section, down, across, split = code.coordinates(task, order)
         row = code.span(down * self.rows, self.rows, product.rows, "[:, None]")
         column = code.span(across * self.columns, self.columns, product.width, "[None, :]")
         steps = ceil_divide(_steps(product, self.depth), self.splits)

@@ -37,7 +37,7 @@ class Across(LoopTactic):
         steps = [1] * (len(nest.outer) - 1 - len(self.patch)) + [*self.patch, 1][: len(nest.outer)]
         counts = [ceil_divide(axis.extent, step) for axis, step in zip(nest.outer, steps, strict=True)]
         tasks = ceil_divide(product(counts), self.block)
-        flat = code.span(code.position("tl.program_id(0)", tasks) * self.block, self.block, product(counts))
+        flat = code.span(code.task(tasks) * self.block, self.block, product(counts))
         choices = [_strip(*each) for each in zip(unflatten(flat, counts), steps, nest.outer, strict=True)]
         points: list[At] = [dict(zip(nest.outer, point, strict=True)) for point in itertools.product(*choices)]
         code.await_inputs()
@@ -77,9 +77,7 @@ class Along(LoopTactic):
     def generate(self, layer: Layer, target: str) -> Code:
         code, nest, shape = Writer(layer, target), nest_of(layer), (self.rows, self.length)
         tasks, extent = ceil_divide(count_of(nest.outer), self.rows), count_of(nest.inner)
-        row = code.span(
-            code.position("tl.program_id(0)", tasks) * self.rows, self.rows, count_of(nest.outer), "[:, None]"
-        )
+        row = code.span(code.task(tasks) * self.rows, self.rows, count_of(nest.outer), "[:, None]")
         held = (
             code.span(0, self.length, extent, "[None, :]", extent != self.length)
             if at_most(extent, self.length)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from camshaft.graph.extents import Extent, ceil_divide
-from camshaft.graph.indexing import axes, bind, concrete, unflatten
+from camshaft.graph.indexing import axes, bind, concrete
 from camshaft.graph.layer import Layer, Operand
 from camshaft.graph.primitives import Phase, Recurrent, gate_product
 from camshaft.graph.scalars import Scalar
@@ -25,9 +25,7 @@ class _Sequence:
         self.steps, (self.hidden,) = self.result.shape[0] - len(self.op.initial), concrete(self.result.shape[3:])
         order = (self.result.shape[1], ceil_divide(self.result.shape[2], SAMPLES))
         self.tasks = order[0] * order[1]
-        self.direction, block = map(
-            self.code.hidden, unflatten(self.code.position("tl.program_id(0)", self.tasks), order), order
-        )
+        self.direction, block = self.code.coordinates(self.code.task(self.tasks), order)
         self.sample = self.code.span(block * SAMPLES, SAMPLES, self.result.shape[2], "[:, None]")
 
     def units(self, piece: Extent, along: str = "[None, :]") -> Extent:

@@ -67,7 +67,7 @@ class Tma(Tactic):
         tiles = volume(order)
         code.await_inputs()
         with self._tiles(code, tiles) as tile:
-            *boxes, section, panel = map(code.hidden, unflatten(tile, order), order)
+            *boxes, section, panel = code.coordinates(tile, order)
             corner = tuple(number * side for number, side in zip(boxes, self.box, strict=True))
             code.write(
                 f"total = tl.zeros({[self.columns, rows] if self.swapped else [rows, self.columns]}, tl.float32)"
@@ -91,7 +91,7 @@ class Tma(Tactic):
             with code.loop(tiles, "tl.program_id(0)", f", {self.resident}, flatten=True") as tile:
                 yield tile
         else:
-            yield code.position("tl.program_id(0)", tiles)
+            yield code.task(tiles)
 
     def _finish(self, code: Writer, product: Product, corner: Shape, section: Extent, first: Extent) -> None:
         grid, rows, result = _grid(product), math.prod(self.box), product.result

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from camshaft.graph import scalars
 from camshaft.graph.extents import Atom, Axis, Compound, Extent, Size, as_atom, at_most, terms, variables
 from camshaft.graph.functions import PREDICATES
+from camshaft.graph.indexing import unflatten
 from camshaft.graph.layer import Layer, Operand
 from camshaft.graph.scalars import BOOL, FLOAT16, INT32, INT64, TRUE, DType, Scalar
 from camshaft.kernels import reads
@@ -74,9 +75,13 @@ class Writer:
     def position(self, expression: str, below: Extent) -> Extent:
         return 0 if below == 1 else Axis(self.let(expression), below).value
 
-    def hidden(self, extent: Extent, below: Extent) -> Extent:
-        """A scalar position, without how it came about."""
-        return extent if isinstance(extent, int) else self.position(self.index(extent), below)
+    def coordinates(self, position: Extent, shape: Sequence[Extent]) -> list[Extent]:
+        """Of a scalar position. How they came about is hidden, so that later arithmetic stays simple."""
+        pairs = zip(unflatten(position, shape), shape, strict=True)
+        return [at if isinstance(at, int) else self.position(self.index(at), below) for at, below in pairs]
+
+    def task(self, count: Extent) -> Extent:
+        return self.position("tl.program_id(0)", count)
 
     def span(
         self, start: Extent, length: int, below: Extent, along: str = "", overshoots: bool | None = None
