@@ -93,6 +93,11 @@ def test_an_average_moves_behind_a_narrowing_convolution():
     assert layers(body, {"x": noise(1, 7, 5, 6)}, w=weights(3, 7, 1, 1), shift=noise(3)) == ["Conv 1x1", "Reduce"]
 
 
+def test_a_sum_divided_by_a_function_of_itself_is_no_average():
+    body = "p = AveragePool<kernel_shape=[1,1]>(x) s = Softsign(p) y = Conv(s, w)"
+    assert layers(body, {"x": noise(1, 7, 5, 6)}, w=weights(3, 7, 1, 1)) == ["Reduce", "Conv 1x1"]
+
+
 def test_a_few_long_rows_become_many_short_ones(hardware):
     body = "a = Conv(x, w) n = InstanceNormalization(a, g, g) y = Relu(n) z = ReduceMax(a)"
     found = layers(body, {"x": noise(1, 2, 130, 131)}, "y, z", hardware, w=weights(5, 2, 1, 1), g=noise(5))

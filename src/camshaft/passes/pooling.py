@@ -6,7 +6,7 @@ from camshaft.graph import compose
 from camshaft.graph.extents import at_most
 from camshaft.graph.indexing import axes, bind, replaced
 from camshaft.graph.primitives import Conv, Reduce, Stage, loads
-from camshaft.graph.scalars import literal, partial, rewrite, substitute, variables
+from camshaft.graph.scalars import literal, partial, rewrite, substitute, variables, walk
 from camshaft.graph.tensor import Tensor
 from camshaft.passes.driver import Context
 
@@ -33,6 +33,7 @@ def convolve_before_average(tensor: Tensor, context: Context) -> Tensor | None:
         not is_sum
         or scaled.op != "div"
         or scaled.args[0] is not total
+        or total in walk(scaled.args[1])
         or read.position is None
         or read.position[:2] != here[:2]
     ):
