@@ -1,5 +1,7 @@
 """From a model to a verified engine, stage by stage."""
 
+import contextlib
+import itertools
 import statistics
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -47,7 +49,7 @@ def _compile(
     inputs = declare_inputs(model.inputs, options.shapes)
     fed = len(inputs.sizes)
     scope = lower(model, inputs)
-    fallbacks = list(dict.fromkeys(_fallbacks(scope)))
+    fallbacks = tuple(dict.fromkeys(_fallbacks(scope)))
     if fallbacks and not options.fallback:
         raise UnsupportedError(refusal(fallbacks, "allow fallback to ONNX Runtime"))
     hinted = sizes_in(
@@ -78,13 +80,13 @@ def _compile(
         arena_bytes=compiler.arena_bytes,
         tactics_timed=compiler.timed,
         timings_reused=compiler.reused,
-        fallbacks=tuple(FallbackNode(*node) for node in fallbacks),
+        fallbacks=fallbacks,
         notes=notes,
     )
     return program, report
 
 
-def _fallbacks(scope: Scope) -> Iterator[tuple[str, str, str]]:
+def _fallbacks(scope: Scope) -> Iterator[FallbackNode]:
     for host in live_hosts(scope):
         yield from host.fallbacks
         for inner in host.scopes:
@@ -119,13 +121,15 @@ def _verify(model: Model, engine: Engine, device: Device, options: Options, veri
             else "build in fp32, or pass real inputs to verify on"
         )
         raise VerificationError(f"verification failed: {report.verification.detail}; {remedy}")
-    try:
-        report.latency = statistics.median(compute_seconds(engine, feeds[0], duration=0.05))
-        if report.fallbacks:
-            times = dict(zip(map(id, program.body.steps), seconds_by_step(engine, feeds[0]), strict=True))
-            share = sum(
-                times[id(s)] for s in program.body.steps if isinstance(s, HostStep) and isinstance(s.work, Fallback)
-            ) / sum(times.values())
-            report.notes.append(f"ONNX Runtime takes {share:.0%} of the time, not counting any inside If and Loop")
-    except InputError:
-        report.latency = None  # the made-up inputs do not suit the model, as the verification says
+    with contextlib.suppress(InputError):  # the made-up inputs do not suit the model, as the verification says
+        _time(engine, feeds[0])
+
+
+def _time(engine: Engine, feed: Mapping[str, Any]) -> None:
+    report = engine.report
+    report.latency = statistics.median(compute_seconds(engine, feed, duration=0.05))
+    if report.fallbacks:
+        times = seconds_by_step(engine, feed)
+        falls_back = [isinstance(s, HostStep) and isinstance(s.work, Fallback) for s in engine.program.body.steps]
+        share = sum(itertools.compress(times, falls_back)) / sum(times)
+        report.notes.append(f"ONNX Runtime takes {share:.0%} of the time, not counting any inside If and Loop")

@@ -36,9 +36,6 @@ class Operand(Source):
         strides = concrete(self.strides)
         return np.ascontiguousarray(array.transpose(sorted(range(array.ndim), key=lambda d: -strides[d])), self.dtype)
 
-    def is_contiguous_along(self, dimension: int) -> bool:
-        return self.shape[dimension] == 1 or self.strides[dimension] == 1
-
     def __str__(self) -> str:
         return f"p{self.slot}"
 

@@ -21,11 +21,13 @@ from camshaft.operators.scopes import HostOp, given, new_sizes
 from camshaft.operators.types import SUPPORTED
 from camshaft.runtime.onnx_runtime import open_session
 from camshaft.runtime.program import Fallback
+from camshaft.runtime.report import FallbackNode
 
 if TYPE_CHECKING:
     from camshaft.operators.lowering import Lowering
 
 SMALLEST_SEGMENT = 3  # nodes
+BETWEEN = "it lies between two nodes that have no kernel"
 HEAVY = frozenset({"Conv", "ConvTranspose", "MatMul", "Gemm", "LSTM", "GRU", "RNN", "Einsum", "If", "Loop", "Scan"})
 
 
@@ -73,14 +75,7 @@ def fall_back(lowering: Lowering, node: ir.Node, opsets: Mapping[str, int]) -> l
         )
     if tensors := {value: result for value, result in results.items() if isinstance(result, Tensor)}:
         work = Fallback(_session(graph, list(tensors), opsets, lowering.model.ir.ir_version)[0], tuple(feeds))
-        reasons = [
-            (
-                name_of(each),
-                qualified(each),
-                lowering.reasons.get(each, "it lies between two nodes that have no kernel"),
-            )
-            for each in nodes
-        ]
+        reasons = [FallbackNode(name_of(n), qualified(n), lowering.reasons.get(n, BETWEEN)) for n in nodes]
         sizes = new_sizes((x.shape for x in tensors.values()), first)
         lowering.scope.hosts.append(
             HostOp(

@@ -23,6 +23,7 @@ from camshaft.operators.registry import OPERATORS, Node
 from camshaft.operators.scopes import Scope, given
 from camshaft.operators.types import dtype_of
 from camshaft.readers import Model
+from camshaft.runtime.report import FallbackNode
 
 Lowered = Tensor | Foreign | None  # None follows a node that nothing can run
 
@@ -32,7 +33,7 @@ def lower(model: Model, inputs: Inputs) -> Scope:
     results = lowering.run()
     if lowering.refused:
         raise UnsupportedError(
-            refusal([(name_of(node), qualified(node), why) for node, why in lowering.refused.items()])
+            refusal([FallbackNode(name_of(node), qualified(node), why) for node, why in lowering.refused.items()])
         )
     for value, result in zip(model.ir.graph.outputs, results, strict=True):
         if not isinstance(result, Tensor):
@@ -43,10 +44,10 @@ def lower(model: Model, inputs: Inputs) -> Scope:
     return lowering.scope
 
 
-def refusal(nodes: Sequence[tuple[str, str, str]], remedy: str = "replace them") -> str:
+def refusal(nodes: Sequence[FallbackNode], remedy: str = "replace them") -> str:
     groups = collections.defaultdict(list)
-    for name, kind, reason in dict.fromkeys(nodes):
-        groups[kind, reason].append(repr(name))
+    for node in dict.fromkeys(nodes):
+        groups[node.type, node.reason].append(repr(node.name))
     lines = [f"  {kind} {', '.join(names)}: {reason}" for (kind, reason), names in groups.items()]
     return "\n".join([f"these nodes cannot be compiled; {remedy}, or cut the graph with inputs= and outputs=:", *lines])
 

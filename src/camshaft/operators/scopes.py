@@ -11,6 +11,7 @@ from camshaft.graph.primitives import Input
 from camshaft.graph.scalars import DType
 from camshaft.graph.tensor import Requirement, Tensor
 from camshaft.runtime.program import Work
+from camshaft.runtime.report import FallbackNode
 
 _numbers = itertools.count()
 
@@ -28,7 +29,7 @@ class HostOp:
     results: Sequence[Tensor] = ()  # made by `given`
     sizes: Sequence[Size] = ()  # that are known only after it
     scopes: Sequence[Scope] = ()
-    fallbacks: Sequence[tuple[str, str, str]] = ()  # each node's name, its type and the reason
+    fallbacks: Sequence[FallbackNode] = ()
 
 
 @dataclass
