@@ -31,10 +31,11 @@ __all__ = [
     "build",
     "load",
 ]
+_HOMES = {"Engine": "camshaft.api", "build": "camshaft.api", "load": "camshaft.api"}
 
 
 def __getattr__(name: str) -> Any:
     """The API is imported on first use, so that the command line starts without NumPy."""
-    if name not in __all__:
+    if name not in _HOMES:
         raise AttributeError(f"module 'camshaft' has no attribute {name!r}")
-    return getattr(importlib.import_module("camshaft.api"), name)
+    return getattr(importlib.import_module(_HOMES[name]), name)

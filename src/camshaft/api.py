@@ -26,40 +26,49 @@ def build(
     shapes: Mapping[str, Any] | None = None,
     inputs: Sequence[str] | None = None,
     outputs: Sequence[str] | None = None,
+    weights: str | os.PathLike[str] | None = None,
+    signature: str | None = None,
     effort: int = 2,
     threads: int | None = None,
     fallback: bool = True,
     verify: bool | Mapping[str, Any] = True,
     custom: Mapping[str, Callable[..., Any]] | None = None,
+    workspace: int | None = None,
+    timing_cache: str | os.PathLike[str] | None = None,
+    key: str | bytes | None = None,
     progress: Progress | None = None,
 ) -> Engine:
     """Compiles a model into a tuned, verified engine.
 
     Args:
-        model: the path of an ONNX file, or an `onnx.ModelProto`.
+        model: a path, whose format is found by its content, an `onnx.ModelProto` or a PyTorch program.
         device: `cpu`, `cuda`, `cuda:1`, or `auto` for a GPU if one works.
         precision: `fp32`, `tf32` or `fp16`. Inputs and outputs keep the model's types.
         shapes: for some inputs, one shape or (smallest, usual, largest). The rest stays open.
         inputs: the tensors at which the engine starts, if not the model's inputs.
         outputs: the tensors at which it ends.
+        weights: the weights file of a Keras JSON model.
+        signature: the one to take from a SavedModel.
         effort: from 0, which times nothing, to 3, the widest search.
         threads: on a CPU; by default the cores that this process may use.
         fallback: whether ONNX Runtime may run the nodes that have no kernel.
         verify: whether to compare with ONNX Runtime, or a dict of real inputs to compare on.
         custom: for each custom operator, a function that builds it from standard ones.
+        workspace: the most bytes of scratch memory that a tactic may use.
+        timing_cache: a file of timings to read and add to, besides the cache folder.
+        key: of an encrypted model. With one, the build leaves nothing in any cache.
         progress: is told of each stage.
     """
     from camshaft.builder.build import build_engine
     from camshaft.builder.options import Options
     from camshaft.builder.progress import Progress
-    from camshaft.readers import read_model
-    from camshaft.readers.custom import expand_custom
+    from camshaft.readers import Reading, read_model
 
-    options = Options(precision, {} if shapes is None else shapes, inputs, outputs, effort, fallback)
-    chosen, read = _device_to_build_on(device, threads), read_model(model)
-    if custom:
-        expand_custom(read, custom)
-    return build_engine(read, chosen, options, verify, progress or Progress())
+    options = Options(precision, {} if shapes is None else shapes, inputs, outputs, effort, fallback, workspace)
+    chosen = _device_to_build_on(device, threads)
+    read = read_model(model, Reading(_path(weights), signature, inputs, outputs, options.shapes, custom or {}, key))
+    read.source.secret |= key is not None
+    return build_engine(read, chosen, options, verify, progress or Progress(), _path(timing_cache))
 
 
 def load(path: str | os.PathLike[str], *, device: str = "auto", threads: int | None = None) -> Engine:
@@ -88,6 +97,10 @@ def load(path: str | os.PathLike[str], *, device: str = "auto", threads: int | N
     return build_engine(
         reread(stored.source), _device_to_build_on(device, threads), Options(**stored.options), True, Progress()
     )
+
+
+def _path(given: str | os.PathLike[str] | None) -> Path | None:
+    return None if given is None else Path(given)
 
 
 def _device_to_build_on(name: str, threads: int | None) -> Device:

@@ -5,15 +5,19 @@ import itertools
 import statistics
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from camshaft.builder import samples
+from camshaft.builder.cache import cache_folder
 from camshaft.builder.options import Options
 from camshaft.builder.progress import Progress
 from camshaft.builder.segments import SegmentCompiler
+from camshaft.builder.timings import Timings
 from camshaft.builder.verification import Verifier
+from camshaft.builder.workshop import Workshop
 from camshaft.errors import InputError, UnsupportedError, VerificationError
 from camshaft.operators.inputs import declare_inputs
 from camshaft.operators.lowering import lower, refusal
@@ -29,11 +33,16 @@ from camshaft.runtime.timing import compute_seconds, seconds_by_step
 Verify = bool | Mapping[str, Any]
 
 
-def build_engine(model: Model, device: Device, options: Options, verify: Verify, progress: Progress) -> Engine:
+def build_engine(
+    model: Model, device: Device, options: Options, verify: Verify, progress: Progress, timing_file: Path | None = None
+) -> Engine:
     began = time.perf_counter()
+    cache = None if model.source.secret else cache_folder()
+    shop = Workshop(device, options, progress, cache, Timings(cache, timing_file))
     if options.inputs or options.outputs:
         model.cut(options.inputs, options.outputs)
-    program, report = _compile(model, device, options, verify if isinstance(verify, Mapping) else {}, progress)
+    program, report = _compile(model, shop, verify if isinstance(verify, Mapping) else {})
+    shop.timings.save()
     engine = Engine(program, report, device, device.target, model.source, options.as_json())
     if verify is not False:
         progress.begin("Verifying")
@@ -42,10 +51,9 @@ def build_engine(model: Model, device: Device, options: Options, verify: Verify,
     return engine
 
 
-def _compile(
-    model: Model, device: Device, options: Options, real: Mapping[str, Any], progress: Progress
-) -> tuple[Program, Report]:
-    progress.begin("Lowering and fusing")
+def _compile(model: Model, shop: Workshop, real: Mapping[str, Any]) -> tuple[Program, Report]:
+    device, options = shop.device, shop.options
+    shop.progress.begin("Lowering and fusing")
     inputs = declare_inputs(model.inputs, options.shapes)
     fed = len(inputs.sizes)
     scope = lower(model, inputs)
@@ -56,7 +64,7 @@ def _compile(
         {name: x.shape for name, x in inputs.tensors.items()}, {name: np.shape(x) for name, x in real.items()}
     )
     usual = samples.usual_sizes(scope.inputs, hinted | inputs.usual, scope.requirements, inputs.labels)
-    compiler = SegmentCompiler(device, options.precision, options.effort, progress)
+    compiler = SegmentCompiler(shop)
     outputs = {str(value.name): x for value, x in zip(model.ir.graph.outputs, scope.outputs, strict=True)}
     scope.outputs = list(outputs.values())
     ports = tuple(Port(name, x.dtype, x.shape) for name, x in outputs.items())
@@ -66,10 +74,8 @@ def _compile(
     notes = []
     if compiler.precision != options.precision:
         notes.append(f"this device has no fast {options.precision}, so the engine runs in fp32")
-    dropped = {(t.tactic, t.problem): layer.name for layer in compiler.layers for t in layer.trials if t.problem}
-    notes += [
-        f"dropped {tactic} for {name}: {why}" for (tactic, why), name in dropped.items() if "shared memory" not in why
-    ]
+    dropped = {(t.tactic, t.problem): layer.name for layer in compiler.layers for t in layer.trials if t.is_faulty}
+    notes += [f"dropped {tactic} for {name}: {why}" for (tactic, why), name in dropped.items()]
     report = Report(
         model=model.source.name,
         device=device.name,

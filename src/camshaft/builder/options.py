@@ -20,12 +20,15 @@ class Options:
     outputs: Sequence[str] | None = None
     effort: int = 2
     fallback: bool = True
+    workspace: int | None = None  # bytes
 
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:
             raise OptionError(f"the precision must be one of {', '.join(PRECISIONS)}, not {self.precision!r}")
         if self.effort not in range(4):
             raise OptionError(f"the effort must be 0, 1, 2 or 3, not {self.effort!r}")
+        if self.workspace is not None and not (isinstance(self.workspace, int) and self.workspace >= 0):
+            raise OptionError(f"the workspace must be a number of bytes, not {self.workspace!r}")
         if not isinstance(self.shapes, Mapping):
             raise OptionError(f"shapes must be a dict from input names to shapes, not {self.shapes!r}")
         for name, given in ("inputs", self.inputs), ("outputs", self.outputs):

@@ -2,10 +2,13 @@
 
 
 class Progress:
-    """Says nothing. Override both methods to show something."""
+    """Says nothing. Override its methods to show something."""
 
     def begin(self, stage: str, steps: int | None = None) -> None:
         pass
 
     def advance(self) -> None:
         pass
+
+    def log(self, message: str) -> None:
+        """A detail: a pass with its count of layers, a tactic's time, a winner."""

@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from camshaft.builder.assembly import Tuned, assemble
-from camshaft.builder.progress import Progress
 from camshaft.builder.samples import holds
 from camshaft.builder.tuning import Choice, Tuner
+from camshaft.builder.workshop import Workshop
 from camshaft.graph.extents import LARGEST_SIZE, Size, evaluate, variables
 from camshaft.graph.indexing import concrete
 from camshaft.graph.listing import listing
-from camshaft.graph.primitives import Input
+from camshaft.graph.primitives import Compute, Input
 from camshaft.graph.tensor import Graph, Tensor
 from camshaft.kernels.backend import backend_for
 from camshaft.kernels.tactic import Machine
@@ -22,7 +22,6 @@ from camshaft.passes.layout import lay_out
 from camshaft.passes.pipeline import optimize
 from camshaft.passes.precision import store_as_floats, store_as_halves
 from camshaft.passes.stages import sizes_of, split_into_stages
-from camshaft.runtime.device import Device
 from camshaft.runtime.program import Body, HostStep, Port, Segment
 from camshaft.runtime.report import LayerReport
 from camshaft.runtime.segment import slot_offsets
@@ -31,8 +30,9 @@ DATA_SIZE = 32  # a guess at a size that depends on data
 
 
 class SegmentCompiler:
-    def __init__(self, device: Device, precision: str, effort: int, progress: Progress) -> None:
-        self.device, self.backend, self.effort, self.progress = device, backend_for(device.kind), effort, progress
+    def __init__(self, shop: Workshop) -> None:
+        device, precision = shop.device, shop.options.precision
+        self.shop, self.device, self.backend = shop, device, backend_for(device.kind)
         self.precision = precision if precision in self.backend.precisions else "fp32"
         self.support = self.backend.support(device.target)
         device.install(self.support)
@@ -59,9 +59,9 @@ class SegmentCompiler:
         sizes = sorted(sizes_of(graph.tensors()) | checked)
         usual = {size.number: known.get(size.number, DATA_SIZE) for size in sizes}
         # Kernels trust their sizes, so they are tried only at sizes that the model is known to accept.
-        effort = self.effort if usual.keys() <= known.keys() and holds(graph.requirements, usual) else 0
-        _dump("lowered", graph)
-        graph = optimize(graph, usual, backend.rules, _dump)
+        effort = self.shop.options.effort if usual.keys() <= known.keys() and holds(graph.requirements, usual) else 0
+        self._after_phase("lowered", graph)
+        graph = optimize(graph, usual, backend.rules, self._after_phase)
         layout = lay_out(graph, backend.layout, usual)
         if self.precision == "fp16":
             store_as_halves(layout)
@@ -72,15 +72,21 @@ class SegmentCompiler:
         layers, tunings = placed_layers(layout), []
         for point in self._tuning_points(graph, usual, sizes) if effort and device.kind == "cuda" else [usual]:
             machine = Machine(device.target, device.units, self.precision, point, device.shared_bytes)
-            tuner = Tuner(backend, device, machine, effort, self.progress)
+            tuner = Tuner(self.shop, backend, machine, effort)
             tunings.append(Tuned(point, tuner.choose(layers)))
             self.timed, self.reused = self.timed + tuner.timed, self.reused + tuner.reused
         self.layers += [_describe(*pair, usual) for pair in zip(layers, tunings[0].choices, strict=True)]
-        self.progress.begin("Packing weights")
+        self.shop.progress.begin("Packing weights")
         segment = assemble(graph, layout, layers, tunings, device.target, backend.overlaps_layers)
         self.weight_bytes += sum(array.nbytes for array in segment.constants)
         self.arena_bytes += slot_offsets(segment.plans[0].slots, usual)[1]
         return segment
+
+    def _after_phase(self, phase: str, graph: Graph) -> None:
+        self.shop.progress.log(f"After {phase}: {sum(isinstance(x.op, Compute) for x in graph.tensors())} layers")
+        if self.shop.cache and (folder := os.environ.get("CAMSHAFT_DUMP")):
+            Path(folder).mkdir(parents=True, exist_ok=True)
+            Path(folder, f"{phase.replace(' ', '-')}.txt").write_text(listing(graph), encoding="utf-8")
 
     def _tuning_points(self, graph: Graph, usual: Mapping[int, int], sizes: Sequence[Size]) -> list[Mapping[int, int]]:
         """On a GPU the best tile depends so much on the size that the ends of a range get plans of their own."""
@@ -109,9 +115,3 @@ def _describe(placed: PlacedLayer, choice: Choice, usual: Mapping[int, int]) -> 
     return LayerReport(
         placed.name, layer.kind, placed.origins, layer.result.dtype.name, shape, str(choice.winner), choice.trials
     )
-
-
-def _dump(phase: str, graph: Graph) -> None:
-    if folder := os.environ.get("CAMSHAFT_DUMP"):
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        Path(folder, f"{phase.replace(' ', '-')}.txt").write_text(listing(graph), encoding="utf-8")

@@ -3,19 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from camshaft.builder.cache import Entry, cache_folder, code_version
+from camshaft.builder.cache import code_version
 from camshaft.builder.compiling import WORKERS
-from camshaft.builder.progress import Progress
 from camshaft.builder.trials import Bench, Entrant
 from camshaft.builder.worker import Job
+from camshaft.builder.workshop import Workshop
 from camshaft.errors import UnsupportedError
 from camshaft.graph.extents import evaluate, product
 from camshaft.kernels.backend import Backend
 from camshaft.kernels.tactic import Machine, Tactic
 from camshaft.passes.layers import PlacedLayer
-from camshaft.runtime.device import Device
 from camshaft.runtime.program import Kernel
-from camshaft.runtime.report import Trial
+from camshaft.runtime.report import TOO_LARGE, Trial
 
 TRIED_PER_FAMILY = {0: 1, 1: 2, 2: 5, 3: 24}  # by effort
 TOLERANCE = {"fp32": 3e-5, "tf32": 3e-3, "fp16": 3e-3}
@@ -26,7 +25,7 @@ class Choice:
     placed: PlacedLayer  # the first layer with this signature
     tactics: list[Tactic]
     plain: Tactic  # checks the others, and stands in when all of them fail
-    entry: Entry | None  # of its timings; None where there is nothing to time
+    key: tuple[object, ...] = ()  # of its timings
     trials: tuple[Trial, ...] = ()
     kernels: dict[Tactic, Kernel | str] = field(default_factory=dict)
 
@@ -44,8 +43,9 @@ class Choice:
 
 
 class Tuner:
-    def __init__(self, backend: Backend, device: Device, machine: Machine, effort: int, progress: Progress) -> None:
-        self.backend, self.device, self.machine, self.effort, self.progress = backend, device, machine, effort, progress
+    def __init__(self, shop: Workshop, backend: Backend, machine: Machine, effort: int) -> None:
+        self.shop, self.device, self.progress = shop, shop.device, shop.progress
+        self.backend, self.machine, self.effort = backend, machine, effort
         self.timed = self.reused = 0
 
     def choose(self, layers: Sequence[PlacedLayer]) -> list[Choice]:
@@ -67,6 +67,7 @@ class Tuner:
             if isinstance(problem := choice.kernels[choice.winner], str):
                 choice.trials = (Trial(str(choice.winner), None, problem),)
                 self._compile([(choice, choice.plain)])
+            self._log(choice, any(choice is other for other in untimed))
         return [choices[placed.layer.signature] for placed in layers]
 
     def _shortlist(self, placed: PlacedLayer) -> Choice:
@@ -74,19 +75,13 @@ class Tuner:
         *offers, plainest = filter(None, (family(layer, machine) for family in self.backend.families))
         tactics = [tactic for offer in offers or [plainest] for tactic in offer[: TRIED_PER_FAMILY[self.effort]]]
         if self.effort == 0 or tactics == [plainest[0]] or evaluate(product(layer.result.shape), machine.usual) == 0:
-            return Choice(placed, tactics[:1], plainest[-1], None, (Trial(str(tactics[0]), None),))
+            return Choice(placed, tactics[:1], plainest[-1], (), (Trial(str(tactics[0]), None),))
         version = code_version(self.device.kind), self.backend.compiler_version()
-        entry = Entry(
-            cache_folder() / "timings",
-            self.device.name,
-            version,
-            layer.signature,
-            sorted(machine.usual.items()),
-            tactics,
-        )
-        trials = entry.read() or ()
+        key: tuple[object, ...] = (self.device.name, version, layer.signature, sorted(machine.usual.items()), tactics)
+        key += () if self.shop.options.workspace is None else (self.shop.options.workspace,)
+        trials = self.shop.timings.get(key)
         self.reused += len(trials)
-        return Choice(placed, tactics, plainest[-1], entry, trials)
+        return Choice(placed, tactics, plainest[-1], key, trials)
 
     def _compile(self, wanted: Sequence[tuple[Choice, Tactic]]) -> None:
         needed = list(
@@ -98,10 +93,19 @@ class Tuner:
             return
         self.progress.begin("Compiling kernels", len(needed))
         jobs = [
-            Job(self.device.kind, self.device.target, c.placed.layer, tactic, cache_folder()) for c, tactic in needed
+            Job(self.device.kind, self.device.target, c.placed.layer, tactic, self.shop.cache) for c, tactic in needed
         ]
         for (choice, tactic), kernel in zip(needed, WORKERS.compile(jobs, self.progress.advance), strict=True):
-            choice.kernels[tactic] = kernel if isinstance(kernel, str) else self.device.objection(kernel) or kernel
+            choice.kernels[tactic] = kernel if isinstance(kernel, str) else self._objection(kernel) or kernel
+
+    def _objection(self, kernel: Kernel) -> str | None:
+        limit = self.shop.options.workspace
+        needed = evaluate(kernel.workspace, self.machine.usual) * (
+            self.device.units if self.device.kind == "cpu" else 1
+        )
+        if limit is not None and needed > limit:
+            return f"{TOO_LARGE} {needed} bytes of workspace, and the limit is {limit}; raise it"
+        return self.device.objection(kernel)
 
     def _time(self, choice: Choice, bench: Bench) -> None:
         ready = {t: Entrant(t, kernel) for t, kernel in choice.kernels.items() if isinstance(kernel, Kernel)}
@@ -111,5 +115,13 @@ class Tuner:
             next(tried) if t in ready else Trial(str(t), None, str(choice.kernels[t])) for t in choice.tactics
         )
         self.timed += len(entrants)
-        if choice.entry and not any("process ended" in trial.problem for trial in choice.trials):
-            choice.entry.write(choice.trials)
+        if not any("process ended" in trial.problem for trial in choice.trials):
+            self.shop.timings.put(choice.key, choice.trials)
+
+    def _log(self, choice: Choice, is_new: bool) -> None:
+        origin = "" if is_new else ", from the timing cache" if choice.key else ", not timed"
+        self.progress.log(f"Tactics for {choice.placed.name} ({choice.placed.layer.kind}{origin})")
+        for trial in choice.trials:
+            if outcome := f"{trial.seconds * 1e3:.5f} ms" if trial.seconds else trial.problem:
+                self.progress.log(f"  {trial.tactic}: {outcome}")
+        self.progress.log(f"  Fastest: {choice.winner}")

@@ -21,13 +21,15 @@ class Job:
     target: str
     layer: Layer
     tactic: Tactic
-    cache: Path
+    cache: Path | None  # None leaves no trace
 
     def run(self) -> Kernel | str:
         """The kernel, or why there is none."""
         backend = backend_for(self.kind)
         try:
             code = self.tactic.generate(self.layer, self.target)
+            if self.cache is None:
+                return backend.compile(code, self.target)
             entry = Entry(self.cache / "kernels", backend.compiler_version(), self.target, code)
             kernel = entry.read()
             if kernel is None:

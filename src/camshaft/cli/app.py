@@ -7,10 +7,10 @@ from typing import Annotated
 import typer
 
 import camshaft
-from camshaft.cli import commands
+from camshaft.cli.commands import all_commands
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in commands.build, commands.run, commands.bench, commands.inspect:
+for command in all_commands():
     app.command()(command)
 
 

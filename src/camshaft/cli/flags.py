@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -38,6 +39,9 @@ Threads = Annotated[
 ]
 Effort = Annotated[int, typer.Option(min=0, max=3, help="0 times no tactics; 3 is the widest search.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Weights = Annotated[Path | None, typer.Option(metavar="FILE", help="The weights of a Keras JSON model.")]
+Signature = Annotated[str | None, typer.Option(help="Of a SavedModel. Default: serving_default.")]
+Plugin = Annotated[Path | None, typer.Option(metavar="FILE.py", help="Defines custom operators in a dict CUSTOM.")]
 Shapes = Annotated[
     list[str] | None,
     typer.Option(

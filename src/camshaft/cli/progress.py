@@ -3,10 +3,13 @@
 import contextlib
 import sys
 from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
 from rich import progress
 from rich.console import Console
 
+from camshaft.api import Engine, build
 from camshaft.builder.progress import Progress
 
 
@@ -43,3 +46,8 @@ def shown_progress() -> Iterator[Progress]:
         *columns, console=console, transient=True, refresh_per_second=2
     ) as display:  # seldom: kernels are being timed
         yield _Bar(display)
+
+
+def build_with_progress(model: Path, **options: Any) -> Engine:
+    with shown_progress() as shown:
+        return build(model, progress=shown, **options)

@@ -2,5 +2,6 @@
 
 from camshaft.readers.model import Model
 from camshaft.readers.onnx_file import read_model, reread
+from camshaft.readers.reading import Reading
 
-__all__ = ["Model", "read_model", "reread"]
+__all__ = ["Model", "Reading", "read_model", "reread"]

@@ -11,7 +11,9 @@ from google.protobuf.message import DecodeError
 from onnx_ir.passes.common import InlinePass
 
 from camshaft.errors import ModelError, OptionError
+from camshaft.readers.custom import expand_custom
 from camshaft.readers.model import Model
+from camshaft.readers.reading import Reading
 from camshaft.runtime.container import MAGIC
 from camshaft.runtime.files import mapped
 from camshaft.runtime.source import ModelSource
@@ -26,8 +28,15 @@ OTHER_FILES = {
 }
 
 
-def read_model(given: Any) -> Model:
+def read_model(given: Any, reading: Reading | None = None) -> Model:
     """From a path or an `onnx.ModelProto`."""
+    model = _read(given)
+    if reading and reading.custom:
+        expand_custom(model, reading.custom)
+    return model
+
+
+def _read(given: Any) -> Model:
     if isinstance(given, onnx.ModelProto):
         return _with_external_data(ModelSource("the model", memoryview(given.SerializeToString())), None)
     if not isinstance(given, str | os.PathLike):

@@ -3,12 +3,19 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+TOO_LARGE = "it needs"  # how the problem of a tactic that does not fit begins
+
 
 @dataclass(frozen=True)
 class Trial:
     tactic: str
     seconds: float | None  # None if it was not timed
     problem: str = ""  # why it was dropped
+
+    @property
+    def is_faulty(self) -> bool:
+        """A tactic that merely needs more than there is has nothing wrong with it."""
+        return bool(self.problem) and not self.problem.startswith(TOO_LARGE)
 
 
 @dataclass(frozen=True)

@@ -8,3 +8,4 @@ class ModelSource:
     name: str
     onnx: memoryview
     external: dict[str, memoryview] = field(default_factory=dict)  # weights files, by their name in the model
+    secret: bool = False  # it came encrypted, so nothing made from it may reach a disk cache

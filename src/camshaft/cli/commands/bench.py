@@ -1,0 +1,46 @@
+"""`camshaft bench`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import camshaft
+from camshaft.cli import flags, printing
+
+
+def bench(
+    file: Annotated[Path, typer.Argument(metavar="ENGINE_OR_MODEL", help="A model is built first.")],
+    input: flags.Inputs = None,
+    shape: flags.Shapes = None,
+    duration: Annotated[float, typer.Option(min=0, help="Seconds to measure for.")] = 2.0,
+    layers: Annotated[int, typer.Option(min=0, help="How many of the slowest layers to list.")] = 20,
+    device: flags.Device = "auto",
+    precision: Annotated[flags.Precision | None, typer.Option(help="For a model. Default: fp32.")] = None,
+    effort: flags.Effort = 2,
+    threads: flags.Threads = None,
+    json: flags.Json = False,
+) -> None:
+    """Measure latency, throughput and the time of each layer."""
+    from camshaft.cli.progress import build_with_progress
+    from camshaft.runtime.container import is_container
+    from camshaft.tools.bench import measure, sample_inputs
+    from camshaft.tools.inputs import ImageRecipe, read_inputs
+
+    shapes = flags.parse_shapes(shape)
+    if not is_container(file):
+        engine, shapes = (
+            build_with_progress(
+                file, device=device, precision=str(precision or "fp32"), shapes=shapes, effort=effort, threads=threads
+            ),
+            {},
+        )
+    elif precision or any(".." in text.rpartition("=")[2] for text in shape or []):
+        raise typer.BadParameter(
+            "an engine keeps the precision and the ranges that it was built with; give the model instead"
+        )
+    else:
+        engine = camshaft.load(file, device=device, threads=threads)
+    inputs = read_inputs(input, engine.inputs, ImageRecipe()) if input else sample_inputs(engine, shapes)
+    measurement = measure(engine, inputs, duration)
+    printing.as_json(measurement) if json else printing.measurement(measurement, layers)

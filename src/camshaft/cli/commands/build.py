@@ -1,0 +1,64 @@
+"""`camshaft build`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from camshaft.cli import flags, printing
+
+
+def build(
+    model: Annotated[Path, typer.Argument(help="An ONNX, Keras or TensorFlow file, or a SavedModel folder.")],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Default: the model's name with .engine, here.")
+    ] = None,
+    device: flags.Device = "auto",
+    precision: flags.PrecisionFlag = flags.Precision.FP32,
+    shape: flags.Shapes = None,
+    inputs: Annotated[
+        list[str] | None, typer.Option(metavar="TENSOR", help="Start at this tensor. May be repeated.")
+    ] = None,
+    outputs: Annotated[
+        list[str] | None, typer.Option(metavar="TENSOR", help="End at this tensor. May be repeated.")
+    ] = None,
+    weights: flags.Weights = None,
+    signature: flags.Signature = None,
+    effort: flags.Effort = 2,
+    threads: flags.Threads = None,
+    fallback: Annotated[bool, typer.Option(help="Let ONNX Runtime run the nodes that have no kernel.")] = True,
+    verify: Annotated[bool, typer.Option(help="Compare the engine with ONNX Runtime.")] = True,
+    verify_on: Annotated[Path | None, typer.Option(metavar="FILE.npz", help="Real inputs to compare on.")] = None,
+    plugin: flags.Plugin = None,
+    workspace: Annotated[
+        int | None, typer.Option(min=0, metavar="MiB", help="The most scratch memory that a tactic may use.")
+    ] = None,
+    timing_cache: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Read and add to this file of timings, to carry them along.")
+    ] = None,
+    source: Annotated[
+        bool, typer.Option(help="Keep the model in the file, so that other machines can rebuild it.")
+    ] = True,
+    json: flags.Json = False,
+) -> None:
+    """Compile a model into a tuned, verified engine."""
+    from camshaft.cli.progress import build_with_progress
+    from camshaft.readers.custom import read_plugin
+    from camshaft.runtime.files import check_writable
+    from camshaft.tools.inputs import read_archive
+
+    shapes, path = flags.parse_shapes(shape), output or Path(f"{model.stem}.engine")
+    check_writable(path, keeping=model)
+    engine = build_with_progress(
+        model, device=device, precision=precision.value, shapes=shapes, inputs=inputs or None, outputs=outputs or None,
+        effort=effort, threads=threads, fallback=fallback, verify=read_archive(verify_on) if verify_on else verify,
+        custom=plugin and read_plugin(plugin), weights=weights, signature=signature,
+        workspace=workspace and workspace << 20, timing_cache=timing_cache,
+    )  # fmt: skip
+    engine.save(path, source=source)
+    if json:
+        return printing.as_json(
+            {"engine": str(path), "inputs": engine.inputs, "outputs": engine.outputs, "report": engine.report}
+        )
+    printing.report(engine.report, engine.inputs, engine.outputs)
+    printing.fields({"Saved": f"{path} ({printing.size(path.stat().st_size)})"})

@@ -1,0 +1,17 @@
+"""What a reader may need besides the file."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Reading:
+    weights: Path | None = None  # of a Keras JSON model
+    signature: str | None = None  # of a SavedModel
+    inputs: Sequence[str] | None = None  # what lies outside these need not be readable
+    outputs: Sequence[str] | None = None
+    shapes: Mapping[str, Any] = field(default_factory=dict)
+    custom: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    key: str | bytes | None = field(default=None, repr=False)
