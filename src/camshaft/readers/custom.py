@@ -3,42 +3,20 @@
 This happens in the model itself, so verification and later rebuilds need no user code.
 """
 
-import functools
 import runpy
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass
 
 from camshaft.errors import OptionError
+from camshaft.readers.emitter import OPSET, Emitter
+from camshaft.readers.emitter.finishing import bodies, constants_of, tensor_of
 from camshaft.readers.model import Model
 
 Custom = Mapping[str, Callable[..., Any]]
-
-
-class Operators:
-    """`op.Softplus(x)` adds an ONNX node. A Python float becomes a float32 constant, an int an int64."""
-
-    def __init__(self) -> None:
-        self._nodes: list[ir.Node] = []
-
-    def __getattr__(self, op_type: str) -> Callable[..., Any]:
-        return functools.partial(self._add, op_type)
-
-    def _add(self, op_type: str, *inputs: Any, outputs: int = 1, **attributes: Any) -> Any:
-        node = ir.node(op_type, [self._value(given) for given in inputs], attributes, num_outputs=outputs)
-        self._nodes.append(node)
-        return node.outputs[0] if outputs == 1 else node.outputs
-
-    def _value(self, given: Any) -> ir.Value | None:
-        if given is None or isinstance(given, ir.Value):
-            return given
-        array = np.asarray(given)
-        is_python_float = array.dtype == np.float64 and not isinstance(given, np.ndarray | np.generic)
-        return self._add("Constant", value=ir.tensor(array.astype(np.float32) if is_python_float else array))
 
 
 def expand_custom(model: Model, custom: Custom) -> None:
@@ -47,22 +25,30 @@ def expand_custom(model: Model, custom: Custom) -> None:
         function = custom.get(f"{node.domain}.{node.op_type}") or custom.get(node.op_type)
         if function is None:
             continue
-        op = Operators()
+        op = Emitter(model.ir.opset_imports.get("", OPSET))
         attributes = {
             name: a.value.numpy() if a.type == ir.AttributeType.TENSOR else a.value
             for name, a in node.attributes.items()
         }
         try:
-            made = function(op, *node.inputs, **attributes)
-            results = [op.Identity(result) for result in ([made] if isinstance(made, ir.Value) else made)]
+            with op.source(node.name or node.op_type, node.op_type):
+                made = function(op, *(x and op.value(x) for x in node.inputs), **attributes)
+                results = [op.copy(x) for x in ([made] if isinstance(made, ir.Value) else made)]
+            nodes = [*_constant_nodes(op.nodes), *op.nodes]
             assert node.graph is not None
-            ir.convenience.replace_nodes_and_values(node.graph, node, [node], op._nodes, node.outputs, results)
+            ir.convenience.replace_nodes_and_values(node.graph, node, [node], nodes, node.outputs, results)
         except Exception as error:  # in the user's code, or in what it returned
             raise OptionError(
                 f"the custom function for {node.op_type} failed on the node {node.name!r}: {error!r}"
             ) from error
     NameFixPass()(model.ir)
     model.source.onnx = memoryview(model.serialized())
+
+
+def _constant_nodes(nodes: list[ir.Node]) -> list[ir.Node]:
+    inner = [inner for node in nodes for body in bodies(node) for inner in body.all_nodes()]
+    constants = constants_of([*nodes, *inner])
+    return [ir.node("Constant", [], {"value": tensor_of(value)}, outputs=[value]) for value in constants]
 
 
 def read_plugin(path: Path) -> Custom:

@@ -1,0 +1,215 @@
+"""Adds nodes to a graph, one call each."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from camshaft.errors import ModelError
+from camshaft.readers.emitter import schemas
+from camshaft.readers.emitter.finishing import finished
+from camshaft.readers.emitter.folding import fold
+from camshaft.readers.emitter.value import Dimension, Size, Value, common_dimensions
+from camshaft.readers.model import Model
+
+OPSET = 18
+MOST_NODES = 1_000_000
+SOURCE, SOURCE_TYPE = "camshaft.source", "camshaft.source_type"  # keys of a node's metadata
+
+# From a turn's number and the state to: whether to go on (None for always), the new state, and what to stack.
+Turn = Callable[..., tuple[Any, Sequence[Any], Sequence[Value]]]
+
+
+class Emitter:
+    """`op.Softplus(x)` adds an ONNX node and returns its Value; with `outputs=n` for n > 1, a list of them.
+
+    An operand may be a number, an array, or a list of numbers and scalar Values. It takes the type that the operator
+    demands or its fellow operands have; failing that, a Python float is a float32 and an int an int64.
+    What follows from constants alone is worked out at once, and adds no node.
+    """
+
+    def __init__(self, opset: int = OPSET) -> None:
+        self.opset = opset
+        self.inputs: list[Value] = []
+        self.nodes: list[ir.Node] = []  # of the graph or subgraph being built
+        self._source = "", ""
+        self._count = 0
+
+    def __getattr__(self, op_type: str) -> Callable[..., Any]:
+        if not op_type[0].isupper():
+            raise AttributeError(f"{op_type!r} is no ONNX operator")
+        return functools.partial(self.add, op_type)
+
+    def add(self, op_type: str, *operands: Any, outputs: int = 1, **attributes: Any) -> Any:
+        inputs = [
+            x
+            if x is None or isinstance(x, Value)
+            else self.value(x, schemas.literal_type(op_type, self.opset, operands, at))
+            for at, x in enumerate(operands)
+        ]
+        while inputs and inputs[-1] is None:
+            inputs.pop()
+        converted = schemas.attributes_of(op_type, self.opset, attributes)
+        results = [self._new_value(op_type) for _ in range(outputs)]
+        schemas.infer(op_type, self.opset, inputs, converted, results)
+        if outputs == 1:
+            fold(op_type, inputs, {name: x for name, x in attributes.items() if x is not None}, results[0])
+        if results[0].array is None:
+            self._append(op_type, inputs, converted, results)
+        return results[0] if outputs == 1 else results
+
+    def input(self, name: str, element: Any, dimensions: Sequence[Dimension] | None) -> Value:
+        """Open sizes with one name are one size."""
+        self.inputs.append(Value(self).declare(element, dimensions))
+        self.inputs[-1].name = name
+        return self.inputs[-1]
+
+    def constant(self, given: Any, element: Any = None, name: str | None = None) -> Value:
+        array = np.asarray(given, element)
+        if element is None and array.dtype == np.float64 and not isinstance(given, np.ndarray | np.generic):
+            array = array.astype(np.float32 if array.size else np.int64)
+        value = self._new_value("constant").declare(
+            array.dtype if array.dtype.kind not in "SU" else object, array.shape
+        )
+        value.array, value.name = array, name or value.name
+        return value
+
+    def value(self, given: Any, element: Any = None) -> Value:
+        """Any operand as a Value. `element` is the type for what has none yet."""
+        if isinstance(given, Value):
+            return given
+        if isinstance(given, ir.Value):  # of a graph that was read
+            own = self._new_value("Identity")
+            own.type, own.shape = given.type, None if given.shape is None else given.shape.copy()
+            self._append("Identity", [given], [], [own])
+            return own
+        if not isinstance(given, list | tuple) or not any(isinstance(x, Value) for x in given):
+            return self.constant(given, element)
+        element = element or next(x.element for x in given if isinstance(x, Value))
+        return self.Concat(*(self.Reshape(self.cast(x, element), [1]) for x in given), axis=0)
+
+    def cast(self, x: Any, element: Any) -> Value:
+        x = self.value(x, element)
+        return x if x.dtype is not None and x.element == element else self.Cast(x, to=np.dtype(element))
+
+    def size(self, x: Value, axis: int) -> Size:
+        known = None if x.shape is None else x.sizes[axis]
+        return self.Gather(self.Shape(x), axis) if known is None else known
+
+    def sizes(self, x: Value) -> list[Size]:
+        shape = self.Shape(x) if None in x.sizes else None
+        return [self.Gather(shape, at) if size is None else size for at, size in enumerate(x.sizes)]
+
+    @contextlib.contextmanager
+    def source(self, name: str, kind: str) -> Iterator[None]:
+        """Names and tags the nodes added meanwhile after the layer or node that they stand for."""
+        before, self._source = self._source, (name, kind)
+        try:
+            yield
+        finally:
+            self._source = before
+
+    def branch(
+        self, condition: Any, then: Callable[[], Sequence[Any]], otherwise: Callable[[], Sequence[Any]]
+    ) -> list[Value]:
+        """An If. Where the condition is a constant, only the function that it picks is called."""
+        condition = self.value(condition)
+        if condition.array is not None:
+            return [self.value(x) for x in (then if condition.array.item() else otherwise)()]
+        first, second = self._subgraph([], then), self._subgraph([], otherwise)
+        if [x.dtype for x in first.outputs] != [x.dtype for x in second.outputs]:
+            raise ModelError("its two branches give results of different types")
+        pairs: Any = zip(first.outputs, second.outputs, strict=True)
+        results = [self._new_value("If").declare(a.element, common_dimensions(a, b)) for a, b in pairs]
+        if results:
+            bodies = [ir.AttrGraph("then_branch", first), ir.AttrGraph("else_branch", second)]
+            self._append("If", [condition], bodies, results)
+        return results
+
+    def loop(self, count: Any, condition: Any, state: Sequence[Any], turn: Turn) -> list[Value]:
+        """A Loop, whose count or first condition may be None. Returns the last state, then the stacks.
+
+        `turn` is called again for as long as it changes a size of the state that was taken to be fixed.
+        """
+        state = [self.value(x) for x in state]
+        carried = [self._like(x) for x in state]
+        while True:
+            arguments = [
+                self._new_value("turn").declare("i8", []),
+                self._new_value("goes_on").declare(bool, []),
+                *carried,
+            ]
+            body = self._subgraph(arguments, functools.partial(self._turn, turn, *arguments))
+            after: Any = list(body.outputs)[1:]
+            if [x.dtype for x in after[: len(state)]] != [x.dtype for x in state]:
+                raise ModelError("a turn of its loop changes the type of a variable")
+            merged = [
+                self._like(a).declare(a.element, common_dimensions(a, b)) for a, b in zip(carried, after, strict=False)
+            ]
+            if all(
+                a.shape is None or (b.shape is not None and a.dimensions == b.dimensions)
+                for a, b in zip(carried, merged, strict=True)
+            ):
+                break
+            carried = merged
+        count = None if count is None else self.cast(count, "i8")
+        length = count.array.item() if count is not None and count.array is not None and condition is None else None
+        stacks = [
+            self._new_value("Loop").declare(
+                x.element, None if x.shape is None else [length and max(length, 0), *x.dimensions]
+            )
+            for x in after[len(state) :]
+        ]
+        inputs = [count, self.value(True if condition is None else condition), *state]
+        self._append("Loop", inputs, [ir.AttrGraph("body", body)], [*merged, *stacks])
+        return [*merged, *stacks]
+
+    def finish(self, outputs: Mapping[str, Any], name: str) -> Model:
+        """The model, with only the nodes that its outputs need. `name` is that of the file that was read."""
+        results = [self.copy(x) for x in outputs.values()]
+        for result, output in zip(results, outputs, strict=True):
+            result.name = output
+        graph = ir.Graph(self.inputs, results, nodes=self.nodes, opset_imports={"": self.opset}, name="main")
+        return finished(graph, name)
+
+    def _turn(self, turn: Turn, number: Value, goes_on: Value, *state: Value) -> list[Any]:
+        condition, new_state, stacked = turn(number, *state)
+        return [goes_on if condition is None else condition, *new_state, *stacked]
+
+    def _subgraph(self, arguments: list[Value], build: Callable[[], Sequence[Any]]) -> ir.Graph:
+        outer, self.nodes = self.nodes, []
+        try:
+            results = [self.copy(x) for x in build()]
+            return ir.Graph(arguments, results, nodes=self.nodes, name="body")
+        finally:
+            self.nodes = outer
+
+    def copy(self, x: Any) -> Value:
+        """Each result of a graph must come from a node of its own."""
+        x = self.value(x)
+        copy = self._like(x)
+        self._append("Identity", [x], [], [copy])
+        return copy
+
+    def _like(self, x: Value) -> Value:
+        value = self._new_value("Identity")
+        value.type, value.shape = x.type, None if x.shape is None else x.shape.copy()
+        return value
+
+    def _new_value(self, kind: str) -> Value:
+        self._count += 1
+        if self._count > 4 * MOST_NODES:
+            raise ModelError(f"the model comes to more than {MOST_NODES:,} nodes, which is camshaft's limit")
+        value = Value(self)
+        value.name = f"{self._source[0]}/{kind}" if self._source[0] else kind
+        return value
+
+    def _append(self, op_type: str, inputs: Sequence[Any], attributes: list[ir.Attr], results: list[Value]) -> None:
+        name, kind = self._source
+        tags = {SOURCE: name, SOURCE_TYPE: kind} if name else None
+        self.nodes.append(
+            ir.Node("", op_type, inputs, attributes, outputs=results, name=name or op_type, metadata_props=tags)
+        )

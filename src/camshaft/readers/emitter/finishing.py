@@ -1,0 +1,115 @@
+"""Turns an emitted graph into a model: no dead nodes, constants as initialisers, and every name used once."""
+
+import collections
+from collections.abc import Iterable
+
+import numpy as np
+import onnx_ir as ir
+
+from camshaft.readers.emitter.value import Value
+from camshaft.readers.model import Model
+from camshaft.runtime.source import ModelSource
+
+IR_VERSION = 10
+MOST_INLINE_BYTES = 1800 << 20  # a protobuf message ends at 2 GiB
+WEIGHTS = "weights.data"
+
+
+class Names:
+    """Hands out each name once, numbering the repeats."""
+
+    def __init__(self, taken: Iterable[str | None] = ()) -> None:
+        self._taken, self._repeats = set(taken), collections.Counter[str]()
+
+    def new(self, wanted: str) -> str:
+        name = wanted
+        while name in self._taken:
+            self._repeats[wanted] += 1
+            name = f"{wanted}_{self._repeats[wanted]}"
+        self._taken.add(name)
+        return name
+
+
+def finished(graph: ir.Graph, name: str) -> Model:
+    _prune(graph)
+    ports = [*graph.inputs, *graph.outputs]
+    names, node_names, constants = Names(), Names(), constants_of(graph.all_nodes())
+    inner = [x for body in graph.subgraphs() for x in body.inputs]
+    for value in dict.fromkeys([*ports, *(x for node in graph.all_nodes() for x in node.outputs), *inner, *constants]):
+        value.name = names.new(str(value.name))
+    for node in graph.all_nodes():
+        node.name = node_names.new(str(node.name))
+    source = ModelSource(name, memoryview(b""))
+    for value in constants:
+        value.const_value = tensor_of(value)
+        graph.register_initializer(value)
+    if sum(value.array.nbytes for value in constants if value.array is not None) > MOST_INLINE_BYTES:
+        source.external[WEIGHTS] = _moved_out(constants)
+    model = Model(ir.Model(graph, ir_version=IR_VERSION, producer_name="camshaft"), source)
+    source.onnx = memoryview(model.serialized())
+    return model
+
+
+def constants_of(nodes: Iterable[ir.Node]) -> list[Value]:
+    inputs = (x for node in nodes for x in node.inputs)
+    return list(dict.fromkeys(x for x in inputs if isinstance(x, Value) and x.array is not None))
+
+
+def tensor_of(value: Value) -> ir.TensorProtocol:
+    assert value.array is not None
+    if value.array.dtype.kind in "OSU":
+        texts = [text.encode() if isinstance(text, str) else bytes(text) for text in value.array.flat]
+        return ir.StringTensor(texts, shape=ir.Shape(value.array.shape), name=value.name)
+    return ir.Tensor(np.asarray(value.array, order="C"), name=value.name)
+
+
+def _prune(graph: ir.Graph) -> None:
+    """Drops unused nodes, and lets the node that makes a result stand in for the Identity after it."""
+    needed = set[ir.Value | None]()
+
+    def sweep(body: ir.Graph) -> None:
+        needed.update(body.outputs)
+        for node in reversed(body):
+            if needed.isdisjoint(node.outputs):
+                for inner in bodies(node):
+                    for dead in inner.all_nodes():
+                        _detach(dead)
+                _detach(node)
+                body.remove(node)
+                continue
+            needed.update(node.inputs)
+            for inner in bodies(node):
+                sweep(inner)
+
+    sweep(graph)
+    for body in [graph, *graph.subgraphs()]:
+        for at, result in enumerate(body.outputs):
+            copy = result.producer()
+            assert copy is not None
+            (made,) = copy.inputs
+            if made and (maker := made.producer()) and maker.graph is body and not made.is_graph_output():
+                body.outputs[at], made.name = made, result.name
+                _detach(copy)
+                body.remove(copy)
+
+
+def bodies(node: ir.Node) -> list[ir.Graph]:
+    return [a.value for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
+
+
+def _detach(node: ir.Node) -> None:
+    for at in range(len(node.inputs)):
+        node.replace_input_with(at, None)
+
+
+def _moved_out(constants: list[Value]) -> memoryview:
+    data = bytearray()
+    for value in constants:
+        tensor = value.const_value
+        if isinstance(tensor, ir.Tensor) and tensor.nbytes > 1024:
+            data += bytes(-len(data) % 64)
+            value.const_value = ir.ExternalTensor(
+                WEIGHTS, len(data), tensor.nbytes, tensor.dtype, shape=tensor.shape, name=str(value.name)
+            )
+            data += tensor.tobytes()
+    return memoryview(data)
