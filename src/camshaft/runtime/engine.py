@@ -11,6 +11,7 @@ import numpy as np
 from camshaft.runtime import engine_file
 from camshaft.runtime.bound import BoundCall
 from camshaft.runtime.device import Device
+from camshaft.runtime.encryption import GivenKey, Key, find_key
 from camshaft.runtime.program import Program
 from camshaft.runtime.report import Report
 from camshaft.runtime.signature import Signature
@@ -29,10 +30,12 @@ class Engine:
         target: str,
         source: ModelSource | None,
         options: dict[str, Any],
+        key: Key | None = None,
     ) -> None:
         self.inputs = [program.describe(port) for port in program.inputs]
         self.outputs = [program.describe(port) for port in program.outputs]
         self.program, self.report, self.device = program, report, device
+        self.key = key  # an engine that came from an encrypted file stays encrypted
         self._target, self._source, self._options = target, source, options
         self._signature = Signature(program)
         self._results = [
@@ -60,15 +63,24 @@ class Engine:
         """Prepares a call that reads these very tensors each time, without copies."""
         return BoundCall(self.body, self.program.outputs, self.device, *self._signature.accept(inputs))
 
-    def save(self, path: str | os.PathLike[str], *, source: bool = True) -> None:
-        """With `source`, the file also holds the model, so that other machines can rebuild it."""
-        kept = self._source if source else None
-        engine_file.write(
-            Path(path), engine_file.Stored(kept, self._options, self._target, (self.program, self.report))
-        )
-        if kept is None:
+    def save(self, path: str | os.PathLike[str], *, source: bool = True, key: GivenKey = None) -> None:
+        """With `source`, the file also holds the model, so that other machines can rebuild it.
+
+        It is encrypted with `key`, or else the engine's own key, or else the environment's. `False` means none.
+        """
+        stored = self._stored(source, key)
+        engine_file.write(Path(path), stored)
+        if stored.source is None:
             message = f"{path} was saved without its model: it runs only on {self._target}, and in this version"
             warnings.warn(message, stacklevel=2)
+
+    def to_bytes(self, *, source: bool = True, key: GivenKey = None) -> bytes:
+        """What `save` would write. `camshaft.load` takes it in place of a path."""
+        return b"".join(engine_file.pack(self._stored(source, key)))
+
+    def _stored(self, with_source: bool, key: GivenKey) -> engine_file.Stored:
+        source, chosen = self._source if with_source else None, find_key(self.key if key is None else key)
+        return engine_file.Stored(source, self._options, self._target, (self.program, self.report), chosen)
 
     def __repr__(self) -> str:
         return f"<Engine for {self.report.model} on {self.report.device}, {self.report.precision}>"

@@ -1,13 +1,17 @@
 """What an engine file holds: the model and its options, which last, and compiled code, a cache."""
 
-from collections.abc import Sequence
+import contextlib
+import warnings
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from camshaft.errors import EngineFileError
-from camshaft.runtime import container
+from camshaft.runtime import container, encryption
 from camshaft.runtime.codec import Encoder, decode
+from camshaft.runtime.encryption import GivenKey, Key
+from camshaft.runtime.files import atomic_output, mapped
 from camshaft.runtime.program import CONVENTION, Program
 from camshaft.runtime.report import Report
 from camshaft.runtime.source import ModelSource
@@ -19,13 +23,15 @@ class Stored:
     options: dict[str, Any]  # the arguments of `build` that shape the engine
     target: str  # what the code was compiled for, such as `avx512` or `sm_90`
     compiled: tuple[Program, Report] | None  # None if this version cannot run it
+    key: Key | None = None  # that the file is encrypted with
 
     @property
     def device_kind(self) -> str:
         return "cuda" if self.target.startswith("sm_") else "cpu"
 
 
-def write(path: Path, stored: Stored) -> None:
+def pack(stored: Stored) -> Iterable[bytes | memoryview]:
+    """The file, in pieces."""
     encoder, source = Encoder(), stored.source
     header = {
         "options": stored.options,
@@ -38,16 +44,51 @@ def write(path: Path, stored: Stored) -> None:
             "external": {name: encoder.blob(data) for name, data in source.external.items()},
         },
     }  # fmt: skip
-    container.write(path, header, encoder.blobs)
+    pieces = container.pack(header, encoder.blobs)
+    return encryption.encrypt(pieces, stored.key, encryption.ENGINE) if stored.key else pieces
 
 
-def read(path: Path) -> Stored:
+def write(path: Path, stored: Stored) -> None:
+    with atomic_output(path) as file:
+        file.writelines(pack(stored))
+
+
+def name_of(given: Path | bytes) -> str:
+    return "the engine" if isinstance(given, bytes) else str(given)
+
+
+def read(given: Path | bytes, key: GivenKey = None) -> Stored:
+    """From a file or its content."""
+    name, encrypted = name_of(given), _if_encrypted(given)
     try:
-        header, blobs = container.read(path)
-        compiled = decode(header["compiled"], blobs) if header["convention"] == CONVENTION else None
-        return Stored(_source(header["source"], blobs), header["options"], header["target"], compiled)
-    except (LookupError, TypeError, ValueError) as error:
-        raise EngineFileError(f"{path} has a damaged header ({error}); build it again") from error
+        if encrypted is not None:
+            found = encryption.find_key(key)
+            return _stored(
+                *container.unpack(encryption.decrypt(encrypted, found, encryption.ENGINE, name), name), found
+            )
+        stored = _stored(
+            *(container.unpack(memoryview(given), name) if isinstance(given, bytes) else container.read(given))
+        )
+    except (AttributeError, LookupError, RecursionError, TypeError, ValueError, SyntaxError) as error:
+        raise EngineFileError(f"{name} has a damaged header ({error}); build it again") from error
+    if key:
+        warnings.warn(f"{name} is not encrypted, so the key proves nothing about it", stacklevel=3)
+    return stored
+
+
+def _if_encrypted(given: Path | bytes) -> memoryview | None:
+    with contextlib.suppress(OSError):  # reading the container will say what is wrong
+        content = memoryview(given) if isinstance(given, bytes) else mapped(given)
+        return None if encryption.kind_of(content) is None else content
+    return None
+
+
+def _stored(header: dict[str, Any], blobs: Sequence[memoryview], key: Key | None = None) -> Stored:
+    compiled = decode(header["compiled"], blobs) if header["convention"] == CONVENTION else None
+    source = _source(header["source"], blobs)
+    if source:
+        source.secret = key is not None
+    return Stored(source, dict(header["options"]), str(header["target"]), compiled, key)
 
 
 def _source(entry: Any, blobs: Sequence[memoryview]) -> ModelSource | None:
