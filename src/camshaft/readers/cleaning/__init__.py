@@ -1,0 +1,45 @@
+"""Tidies an ONNX graph, whichever format it came from: small rewrites, and one driver that applies them."""
+
+from camshaft.readers.cleaning import constants, folding, idle, padding, reshapes, transposes
+from camshaft.readers.cleaning.driver import Driver, rewrite, rule
+from camshaft.readers.cleaning.editor import Editor
+from camshaft.readers.cleaning.regions import regions_rule
+from camshaft.readers.model import Model
+
+__all__ = ["Editor", "clean", "rewrite", "rule"]
+
+RULES = (
+    constants.fold_constants,
+    constants.fold_sizes,
+    constants.inline_decided_if,
+    idle.drop_copy,
+    idle.drop_dropout,
+    idle.drop_cast,
+    idle.drop_neutral_operand,
+    idle.drop_same_size,
+    idle.drop_empty_pad,
+    idle.drop_whole_slice,
+    reshapes.simplify_reshape,
+    transposes.merge_transposes,
+    transposes.shape_before_transpose,
+    transposes.sink_transpose,
+    transposes.transpose_into_weights,
+    folding.fold_batch_normalization,
+    folding.fold_arithmetic,
+    padding.fold_pad,
+)
+LAYOUT_ROUNDS = 8  # neighbouring regions turn in different rounds; real models need one or two
+
+
+def clean(model: Model) -> None:
+    """Edits `model.ir`. Its inputs and outputs keep their names, types and values."""
+    driver = Driver(model)
+    driver.apply(RULES)
+    for _ in range(LAYOUT_ROUNDS):
+        turn_regions = regions_rule(driver.edit)
+        if turn_regions is None:
+            break
+        driver.apply([turn_regions])
+        driver.apply(RULES)
+    driver.apply([*RULES, reshapes.transpose_to_reshape])
+    driver.finish()

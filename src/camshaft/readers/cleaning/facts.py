@@ -1,0 +1,209 @@
+"""What is known of each value, worked out node by node: exporters declare wrong shapes."""
+
+import collections
+import functools
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from camshaft.readers.model import Model
+
+Size = int | str  # open sizes with the same name are equal
+Shape = tuple[Size, ...]
+SMALL = 64  # elements in a constant that may be a shape, a list of axes or the like
+UNRELATED = {None, "", "?", "None", "-1"}  # exporters write these for any open size
+INDEX_TYPES = (ir.DataType.INT32, ir.DataType.INT64)
+
+
+@dataclass(frozen=True, eq=False)
+class Fact:
+    dtype: ir.DataType | None = None
+    shape: Shape | None = None
+    sizes: np.ndarray | None = None  # the elements of shape arithmetic, each a Size or None
+
+
+@functools.cache
+def schema_of(op_type: str, opset: int, domain: str = "") -> Any:
+    try:
+        return onnx.defs.get_schema(op_type, opset, domain)
+    except onnx.defs.SchemaError:
+        return None
+
+
+def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    return [a.as_graph() for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
+
+
+def count(shape: Iterable[Size] | None) -> int | None:
+    """The number of elements, if it is fixed."""
+    fixed = None if shape is None else [size if isinstance(size, int) else -1 for size in shape]
+    return None if fixed is None or -1 in fixed else math.prod(fixed)
+
+
+class Facts:
+    def __init__(self, model: Model) -> None:
+        self.model, self.opset = model, model.ir.opset_imports.get("", 1)
+        self.labels: set[str] = set()  # the open sizes that the model's inputs name
+        self._known: dict[ir.Value, Fact] = {}
+        self._premises: dict[ir.Node, list[Fact]] = {}
+        self._new_sizes = (f"?{number}" for number in itertools.count())
+        for value in model.inputs:
+            self._known[value] = self._declared(value)
+
+    def __getitem__(self, value: ir.Value | None) -> Fact:
+        if value is None:
+            return _NOTHING
+        if value not in self._known:
+            tensor = value.const_value
+            if tensor is None:
+                return _NOTHING
+            is_sizes = tensor.dtype in INDEX_TYPES and len(tensor.shape) <= 1 and tensor.size <= SMALL
+            sizes = self.model.array(tensor).astype(object) if is_sizes else None
+            self._known[value] = Fact(tensor.dtype, tuple(tensor.shape.numpy()), sizes)
+        return self._known[value]
+
+    def forget(self, value: ir.Value) -> None:
+        self._known.pop(value, None)
+
+    def enter(self, body: ir.Graph) -> None:
+        """What a loop carries may change its shape."""
+        for value in body.inputs:
+            self._known.setdefault(value, Fact(_declared_type(value)))
+
+    def learn(self, node: ir.Node) -> None:
+        """Its inputs and its subgraphs must have been learnt."""
+        bodies = subgraphs(node)
+        premises = [self[value] for value in (*node.inputs, *(v for body in bodies for v in body.outputs))]
+        if self._premises.get(node) == premises:
+            return
+        self._premises[node] = premises
+        found = self._of_control_flow(node, bodies) if bodies else self._inferred(node)
+        for value, fact in zip(node.outputs, itertools.chain(found, itertools.repeat(_NOTHING)), strict=False):
+            self._known[value] = fact if fact.dtype else Fact(_declared_type(value))
+
+    def _declared(self, value: ir.Value) -> Fact:
+        if value.shape is None or not isinstance(value.type, ir.TensorType):
+            return Fact(_declared_type(value))
+        shape = list[Size]()
+        for size in (size if isinstance(size, int) else size.value for size in value.shape):
+            is_unrelated = size < 0 if isinstance(size, int) else size in UNRELATED or size in shape
+            shape.append(next(self._new_sizes) if is_unrelated or size is None else size)
+            if isinstance(size, str) and not is_unrelated:
+                self.labels.add(size)
+        return Fact(value.dtype, tuple(shape))
+
+    def _shape(self, sizes: Iterable[Size | None]) -> Shape:
+        return tuple(next(self._new_sizes) if size is None else size for size in sizes)
+
+    def _of_control_flow(self, node: ir.Node, bodies: Sequence[ir.Graph]) -> list[Fact]:
+        results = [[self[value] for value in body.outputs] for body in bodies]
+        if node.op_type == "If" and len(results) == 2:
+            return [self._either(*pair) for pair in zip(*results, strict=False)]
+        first = {"Loop": 1, "Scan": 0}.get(node.op_type)
+        return [] if first is None else [Fact(fact.dtype) for fact in results[0][first:]]
+
+    def _either(self, one: Fact, other: Fact) -> Fact:
+        if one.shape is None or other.shape is None or len(one.shape) != len(other.shape):
+            return Fact(one.dtype or other.dtype)
+        return Fact(one.dtype, self._shape(a if a == b else None for a, b in zip(one.shape, other.shape, strict=True)))
+
+    def _inferred(self, node: ir.Node) -> list[Fact]:
+        schema = schema_of(node.op_type, self.model.ir.opset_imports.get(node.domain, 1), node.domain)
+        given = [value for value in node.inputs if value]
+        if schema is None or not all(self[value].dtype for value in given):
+            return []
+        types = {str(v.name): onnx.helper.make_tensor_type_proto(self[v].dtype or 0, self[v].shape) for v in given}
+        data = {
+            str(value.name): onnx.numpy_helper.from_array(self.model.array(value.const_value))
+            for value in given
+            if value.const_value is not None and value.const_value.size <= SMALL
+        }
+        opsets = [onnx.helper.make_opsetid(*pair) for pair in self.model.ir.opset_imports.items()]
+        try:
+            proto = ir.serde.serialize_node(node)
+            inferred = onnx.shape_inference.infer_node_outputs(schema, proto, types, data, opset_imports=opsets)
+        except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError, ValueError):
+            return []  # it may sit in a branch that these shapes never take
+        facts = [self._from_proto(inferred.get(value.name or "")) for value in node.outputs]
+        return facts if node.domain or not facts else [self._refined(node, facts[0]), *facts[1:]]
+
+    def _from_proto(self, proto: Any) -> Fact:
+        if proto is None or not proto.tensor_type.elem_type:
+            return _NOTHING
+        dtype, sizes = ir.DataType(proto.tensor_type.elem_type), proto.tensor_type.shape.dim
+        if not proto.tensor_type.HasField("shape") or any(size.dim_value < 0 for size in sizes):
+            return Fact(dtype)
+        return Fact(dtype, self._shape(d.dim_value if d.HasField("dim_value") else d.dim_param or None for d in sizes))
+
+    def _refined(self, node: ir.Node, fact: Fact) -> Fact:
+        """Follows shape arithmetic, which ONNX does not do for a single node."""
+        inputs = [self[value] for value in node.inputs]
+        if node.op_type == "Reshape" and len(inputs) == 2 and inputs[1].sizes is not None:
+            target = _reshaped(inputs[0].shape, list(inputs[1].sizes.flat), node.attributes.get_int("allowzero", 0))
+            fact = Fact(fact.dtype, self._shape(target))
+        if fact.dtype not in INDEX_TYPES or fact.shape is None or len(fact.shape) > 1:
+            return fact
+        try:
+            sizes = _sizes(node, inputs)
+        except (IndexError, TypeError, ValueError):  # an index is open, or out of range
+            return fact
+        if sizes is None or np.size(sizes) > SMALL or np.size(sizes) != count(fact.shape):
+            return fact
+        return Fact(fact.dtype, fact.shape, np.array(sizes, object).reshape((-1,) * len(fact.shape)))
+
+
+_NOTHING = Fact()
+
+
+def _declared_type(value: ir.Value) -> ir.DataType | None:
+    return value.dtype if isinstance(value.type, ir.TensorType) else None
+
+
+def _reshaped(shape: Shape | None, target: list[Size | None], allows_zero: int) -> list[Size | None]:
+    if not allows_zero:
+        target = [(shape[at] if shape and at < len(shape) else None) if n == 0 else n for at, n in enumerate(target)]
+    if -1 not in target:
+        return target
+    rest: Size | None = None
+    if shape is not None and None not in target:
+        names, used = (collections.Counter(n for n in side if isinstance(n, str)) for side in (shape, target))
+        total, taken = (math.prod(abs(n) for n in side if isinstance(n, int)) for side in (shape, target))
+        if names == used and taken:
+            rest = total // taken
+        elif used <= names and (names - used).total() == 1 and total == taken:
+            rest = next(iter(names - used))
+    return [rest if size == -1 else size for size in target]
+
+
+def _sizes(node: ir.Node, inputs: Sequence[Fact]) -> Any:
+    kind, known = node.op_type, [fact.sizes for fact in inputs]
+    if kind == "Shape":
+        return inputs[0].shape and inputs[0].shape[node.attributes.get_int("start") : node.attributes.get_int("end")]
+    if kind == "Concat":
+        lengths = [count(fact.shape) for fact in inputs]
+        if sum(SMALL + 1 if n is None else n for n in lengths) > SMALL:
+            return None
+        parts = [[None] * (n or 0) if sizes is None else sizes for sizes, n in zip(known, lengths, strict=True)]
+        return [size for part in parts for size in part]
+    if not known or known[0] is None:
+        return None
+    if kind == "Cast":
+        return known[0] if all(not isinstance(n, int) or abs(n) < 2**31 for n in known[0].flat) else None
+    if kind in ("Identity", "Reshape", "Squeeze", "Unsqueeze"):
+        return known[0]
+    if any(sizes is None for value, sizes in zip(node.inputs, known, strict=True) if value):
+        return None
+    if kind == "Gather":
+        return known[0][np.array(np.asarray(known[1]).tolist(), int)]
+    if kind == "Slice":
+        bounds = [None if x is None else x.item() for x in known[1:]] or [
+            node.attributes[name].as_ints()[0] for name in ("starts", "ends")
+        ]
+        return known[0][bounds[0] : bounds[1] : bounds[3] if len(bounds) > 3 else None]
+    return None
