@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from camshaft.errors import (
     CamshaftError,
     DeviceError,
+    EncryptionError,
     EngineFileError,
     InputError,
     ModelError,
@@ -21,6 +22,7 @@ __version__ = "0.1.0"
 __all__ = [
     "CamshaftError",
     "DeviceError",
+    "EncryptionError",
     "Engine",
     "EngineFileError",
     "InputError",

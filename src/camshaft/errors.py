@@ -25,6 +25,10 @@ class EngineFileError(CamshaftError):
     """An engine file cannot be read or written."""
 
 
+class EncryptionError(CamshaftError):
+    """A key is missing or wrong, or an encrypted file was changed."""
+
+
 class DeviceError(CamshaftError):
     """A device is missing, is out of memory or refused the work."""
 

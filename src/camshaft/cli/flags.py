@@ -42,6 +42,9 @@ Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Weights = Annotated[Path | None, typer.Option(metavar="FILE", help="The weights of a Keras JSON model.")]
 Signature = Annotated[str | None, typer.Option(help="Of a SavedModel. Default: serving_default.")]
 Plugin = Annotated[Path | None, typer.Option(metavar="FILE.py", help="Defines custom operators in a dict CUSTOM.")]
+KeyFile = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Holds the key that encrypts and decrypts. Default: $CAMSHAFT_KEY.")
+]
 Shapes = Annotated[
     list[str] | None,
     typer.Option(

@@ -39,6 +39,7 @@ def build(
     source: Annotated[
         bool, typer.Option(help="Keep the model in the file, so that other machines can rebuild it.")
     ] = True,
+    key_file: flags.KeyFile = None,
     json: flags.Json = False,
 ) -> None:
     """Compile a model into a tuned, verified engine."""
@@ -53,7 +54,7 @@ def build(
         model, device=device, precision=precision.value, shapes=shapes, inputs=inputs or None, outputs=outputs or None,
         effort=effort, threads=threads, fallback=fallback, verify=read_archive(verify_on) if verify_on else verify,
         custom=plugin and read_plugin(plugin), weights=weights, signature=signature,
-        workspace=workspace and workspace << 20, timing_cache=timing_cache,
+        workspace=workspace and workspace << 20, timing_cache=timing_cache, key=key_file,
     )  # fmt: skip
     engine.save(path, source=source)
     if json:

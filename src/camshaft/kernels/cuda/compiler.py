@@ -1,10 +1,12 @@
 """Triton source to a cubin, ahead of time. It needs no GPU."""
 
+import contextlib
 import dataclasses
 import importlib.metadata
 import linecache
 import os
 import tempfile
+from collections.abc import Iterator
 from typing import Any
 
 import xxhash
@@ -31,6 +33,18 @@ def define(source: str, **replaced: Any) -> Any:
     return names["kernel"]
 
 
+@contextlib.contextmanager
+def _scratch_in_memory() -> Iterator[str]:
+    """Triton and ptxas pass code on in temporary files, and that of an encrypted model must not reach a disk."""
+    before = tempfile.tempdir
+    with tempfile.TemporaryDirectory(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None) as folder:
+        tempfile.tempdir = folder
+        try:
+            yield folder
+        finally:
+            tempfile.tempdir = before
+
+
 def compile_kernel(code: Code, target: str) -> Kernel:
     import triton
     from triton.backends.compiler import GPUTarget
@@ -41,7 +55,7 @@ def compile_kernel(code: Code, target: str) -> Kernel:
     alignments = [alignment for _, alignment in code.pointers] + [16]
     hints = {(slot,): [["tt.divisibility", alignment]] for slot, alignment in enumerate(alignments)}
     source = triton.compiler.ASTSource(function, dict(zip(function.arg_names, types, strict=True)), {}, hints)
-    with tempfile.TemporaryDirectory() as folder:  # we keep a cache of our own
+    with _scratch_in_memory() as folder:  # we keep a cache of our own
         os.environ.update(TRITON_CACHE_DIR=folder, TRITON_DISABLE_LINE_INFO="1", TRITON_STORE_BINARY_ONLY="1")
         gpu = GPUTarget("cuda", int(target.removeprefix("sm_")), 32)
         compiled = triton.compile(source, gpu, {"num_warps": kernel.warps, "num_stages": code.stages})
