@@ -1,5 +1,6 @@
 """Takes graphs through the passes and the tuner to segments, and notes what it did for the report."""
 
+import dataclasses
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -16,13 +17,14 @@ from camshaft.graph.primitives import Compute, Input
 from camshaft.graph.tensor import Graph, Tensor
 from camshaft.kernels.backend import backend_for
 from camshaft.kernels.tactic import Machine
-from camshaft.operators.scopes import Scope
+from camshaft.operators.scopes import HostOp, Scope
 from camshaft.passes.layers import PlacedLayer, placed_layers
 from camshaft.passes.layout import lay_out
 from camshaft.passes.pipeline import optimize
 from camshaft.passes.precision import store_as_floats, store_as_halves
 from camshaft.passes.stages import sizes_of, split_into_stages
-from camshaft.runtime.program import Body, HostStep, Port, Segment
+from camshaft.runtime.device import open_device
+from camshaft.runtime.program import Body, HostStep, OnCpu, Port, Segment, Work
 from camshaft.runtime.report import LayerReport
 from camshaft.runtime.segment import slot_offsets
 
@@ -36,6 +38,7 @@ class SegmentCompiler:
         self.precision = precision if precision in self.backend.precisions else "fp32"
         self.support = self.backend.support(device.target)
         device.install(self.support)
+        self.cpu_target = ""
         self.layers: list[LayerReport] = []
         self.timed = self.reused = self.weight_bytes = self.arena_bytes = 0
 
@@ -46,10 +49,20 @@ class SegmentCompiler:
             if isinstance(step, Graph):
                 steps.append(self._segment(step, usual))
                 continue
-            bodies = tuple(self.body(inner, usual) for inner in step.scopes)
+            work, bodies = self._host_work(step, usual)
             inputs = tuple(staged.names[tensor] for tensor in step.inputs)
-            steps.append(HostStep(step.name, step.work, inputs, _ports(step.results, step.sizes), bodies))
+            steps.append(HostStep(step.name, work, inputs, _ports(step.results, step.sizes), bodies))
         return Body(_ports(scope.inputs, scope.sizes), tuple(steps), tuple(staged.results))
+
+    def _host_work(self, step: HostOp, usual: Mapping[int, int]) -> tuple[Work, tuple[Body, ...]]:
+        if not isinstance(step.work, OnCpu):
+            return step.work, tuple(self.body(inner, usual) for inner in step.scopes)
+        cpu = SegmentCompiler(dataclasses.replace(self.shop, device=open_device("cpu")))
+        body = cpu.body(step.scopes[0], usual)
+        self.cpu_target, self.layers = cpu.device.target, self.layers + cpu.layers
+        self.timed, self.reused = self.timed + cpu.timed, self.reused + cpu.reused
+        self.weight_bytes += cpu.weight_bytes
+        return OnCpu(cpu.support), (body,)
 
     def _segment(self, graph: Graph, known: Mapping[int, int]) -> Segment:
         device, backend = self.device, self.backend
@@ -75,7 +88,7 @@ class SegmentCompiler:
             tuner = Tuner(self.shop, backend, machine, effort)
             tunings.append(Tuned(point, tuner.choose(layers)))
             self.timed, self.reused = self.timed + tuner.timed, self.reused + tuner.reused
-        self.layers += [_describe(*pair, usual) for pair in zip(layers, tunings[0].choices, strict=True)]
+        self.layers += [_describe(*pair, usual, device.kind) for pair in zip(layers, tunings[0].choices, strict=True)]
         self.shop.progress.begin("Packing weights")
         segment = assemble(graph, layout, layers, tunings, device.target, backend.overlaps_layers)
         self.weight_bytes += sum(array.nbytes for array in segment.constants)
@@ -109,9 +122,7 @@ def _ports(tensors: Sequence[Tensor], sizes: Sequence[Size]) -> tuple[Port, ...]
     return tuple(ports)
 
 
-def _describe(placed: PlacedLayer, choice: Choice, usual: Mapping[int, int]) -> LayerReport:
+def _describe(placed: PlacedLayer, choice: Choice, usual: Mapping[int, int], device: str) -> LayerReport:
     layer = placed.layer
-    shape = concrete(layer.result.shape, usual)
-    return LayerReport(
-        placed.name, layer.kind, placed.origins, layer.result.dtype.name, shape, str(choice.winner), choice.trials
-    )
+    dtype, shape = layer.result.dtype.name, concrete(layer.result.shape, usual)
+    return LayerReport(placed.name, layer.kind, placed.origins, dtype, shape, str(choice.winner), choice.trials, device)

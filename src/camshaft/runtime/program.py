@@ -146,7 +146,14 @@ class Refusal:
     reason: str
 
 
-Work = Measure | Fallback | Branch | Loop | Refusal
+@dataclass(frozen=True)
+class OnCpu:
+    """Runs its body on the CPU, in an engine for a GPU."""
+
+    support: bytes = b""  # see `Device.install`
+
+
+Work = Measure | Fallback | Branch | Loop | Refusal | OnCpu
 
 
 @dataclass(frozen=True)
@@ -174,6 +181,7 @@ class Program:
     support: bytes  # see `Device.install`
     labels: tuple[str, ...] = ()  # of the open sizes
     usual: tuple[int, ...] = ()  # the sizes that the kernels were tuned for
+    cpu_target: str = ""  # of the layers that an engine for a GPU runs on the CPU, if it has any
 
     @property
     def inputs(self) -> tuple[Port, ...]:

@@ -27,6 +27,7 @@ class LayerReport:
     shape: tuple[int, ...]  # at the usual sizes
     tactic: str
     trials: tuple[Trial, ...]
+    device: str = ""  # "cpu" or "cuda"
 
 
 @dataclass(frozen=True)
