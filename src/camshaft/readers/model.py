@@ -1,5 +1,6 @@
 """A model as it was read, and the cutting of its graph."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -9,6 +10,9 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass, ShapeInferencePass
 
 from camshaft.errors import ModelError, OptionError
 from camshaft.runtime.source import ModelSource
+
+MOST_INLINE_BYTES = 1800 << 20  # a protobuf message ends at 2 GiB
+WEIGHTS_FILE = "weights.data"
 
 
 @dataclass
@@ -22,16 +26,55 @@ class Model:
         return [value for value in self.ir.graph.inputs if value.name not in self.ir.graph.initializers]
 
     def array(self, tensor: onnx_ir.TensorProtocol) -> np.ndarray:
-        if not isinstance(tensor, onnx_ir.ExternalTensor):
-            return tensor.numpy()
-        data, start = self.source.external[str(tensor.location)], tensor.offset or 0
-        if start + tensor.nbytes > len(data):
-            raise ModelError(f"the weights file {tensor.location} is cut short; copy it again")
-        return np.frombuffer(data, tensor.dtype.numpy(), tensor.size, start).reshape(tensor.shape.numpy())
+        return (self._inline(tensor) if isinstance(tensor, onnx_ir.ExternalTensor) else tensor).numpy()
 
     def serialized(self) -> bytes:
         """The graph as it now stands. External weights stay external."""
         return onnx_ir.to_proto(self.ir).SerializeToString()
+
+    def store(self) -> None:
+        """Makes the graph as it now stands the source. Weights are external only where one file cannot hold them."""
+        values = [value for graph in self.ir.graphs() for value in graph.initializers.values()]
+        tensors = {
+            v: v.const_value for v in values if v.const_value is not None and v.const_value.dtype.name != "STRING"
+        }
+        is_large = sum(tensor.nbytes for tensor in tensors.values()) > MOST_INLINE_BYTES
+        moved = bytearray()
+        for value, tensor in tensors.items():
+            if isinstance(tensor, onnx_ir.ExternalTensor):
+                value.const_value = tensor = self._inline(tensor)
+            if is_large and tensor.nbytes > 1024:
+                moved += bytes(-len(moved) % 64)
+                value.const_value = onnx_ir.ExternalTensor(
+                    WEIGHTS_FILE,
+                    len(moved),
+                    tensor.nbytes,
+                    tensor.dtype,
+                    shape=onnx_ir.Shape(tensor.shape.numpy()),
+                    name=str(value.name),
+                )
+                moved += tensor.tobytes()
+        for node in self.ir.graph.all_nodes():
+            for name, attribute in node.attributes.items():
+                if isinstance(attribute.value, onnx_ir.ExternalTensor):
+                    node.attributes[name] = onnx_ir.AttrTensor(name, self._inline(attribute.value))
+        external = {WEIGHTS_FILE: memoryview(moved)} if moved else {}
+        self.source = dataclasses.replace(self.source, onnx=memoryview(self.serialized()), external=external)
+
+    def _inline(self, tensor: onnx_ir.ExternalTensor) -> onnx_ir.TensorProtocol:
+        if tensor.dtype.bitwidth >= 8:
+            return onnx_ir.Tensor(
+                self._external_data(tensor).view(tensor.dtype.numpy()).reshape(tensor.shape.numpy()),
+                tensor.dtype,
+                name=tensor.name,
+            )
+        return onnx_ir.PackedTensor(self._external_data(tensor), tensor.dtype, shape=tensor.shape, name=tensor.name)
+
+    def _external_data(self, tensor: onnx_ir.ExternalTensor) -> np.ndarray:
+        data, start = self.source.external[str(tensor.location)], tensor.offset or 0
+        if start + tensor.nbytes > len(data):
+            raise ModelError(f"the weights file {tensor.location} is cut short; copy it again")
+        return np.frombuffer(data, np.uint8, tensor.nbytes, start)
 
     def cut(self, inputs: Sequence[str] | None, outputs: Sequence[str] | None) -> None:
         """Keeps what lies between the named tensors."""

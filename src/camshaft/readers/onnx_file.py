@@ -1,73 +1,106 @@
 """Reads ONNX files and their external data."""
 
-import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 import onnx_ir as ir
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, EncodeError
 from onnx_ir.passes.common import InlinePass
 
-from camshaft.errors import ModelError, OptionError
-from camshaft.readers.custom import expand_custom
+from camshaft.errors import ModelError
+from camshaft.readers import onnx_wire
 from camshaft.readers.model import Model
-from camshaft.readers.reading import Reading
-from camshaft.runtime.container import MAGIC
 from camshaft.runtime.files import mapped
 from camshaft.runtime.source import ModelSource
 
-# How a file starts, and what to tell someone who took it for an ONNX model.
-OTHER_FILES = {
-    b"version https://git-lfs": "is a Git LFS pointer, not the model; fetch it with `git lfs pull`",
-    MAGIC: "is an engine, not a model; open it with camshaft.load or `camshaft run`",
-    b"\x89HDF": "is an HDF5 file; export the model to ONNX first",
-    b"PK\x03\x04": "is a zip archive, such as a Keras or PyTorch file; export the model to ONNX first",
-    b"<!DOCTYPE": "is a web page, not a model; download the raw file",
-}
+MOST_NODES = 250_000  # with each call of a function written out
+DEEPEST_NESTING = 24  # of subgraphs and of function calls
 
 
-def read_model(given: Any, reading: Reading | None = None) -> Model:
-    """From a path or an `onnx.ModelProto`."""
-    model = _read(given)
-    if reading and reading.custom:
-        expand_custom(model, reading.custom)
-    return model
+class NotOnnxError(ModelError):
+    pass
 
 
-def _read(given: Any) -> Model:
-    if isinstance(given, onnx.ModelProto):
-        return _with_external_data(ModelSource("the model", memoryview(given.SerializeToString())), None)
-    if not isinstance(given, str | os.PathLike):
-        raise OptionError(f"the model must be a path or an onnx.ModelProto, not a {type(given).__name__}")
-    path = Path(given)
+def starts_like_onnx(head: bytes) -> bool:
+    """With its IR version. A SavedModel has a 1 in the same place."""
+    return head[:1] == b"\x08" and head[1:2] > b"\x01"
+
+
+def read(path: Path) -> Model:
     try:
-        content = path.read_bytes()
+        content = path.read_bytes()  # not mapped: an engine keeps it, and training may overwrite the file
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror}") from None
-    if not content:
-        raise ModelError(f"{path} is empty; download or export it again")
-    for start, advice in OTHER_FILES.items():
-        if content.startswith(start):
-            raise ModelError(f"{path} {advice}")
     return _with_external_data(ModelSource(path.name, memoryview(content)), path.parent)
 
 
-def reread(source: ModelSource) -> Model:
-    """From the bytes that an engine keeps."""
+def read_proto(proto: onnx.ModelProto) -> Model:
     try:
-        proto = onnx.ModelProto.FromString(bytes(source.onnx))
+        content = proto.SerializeToString()
+    except (EncodeError, ValueError):
+        raise ModelError("the model is over 2 GiB; save it with external data, and pass its path") from None
+    return _with_external_data(ModelSource("the model", memoryview(content)), None)
+
+
+def reread(source: ModelSource) -> Model:
+    """From the bytes that an engine keeps. Large weights are views of them."""
+    try:
+        proto, weights = onnx_wire.parse(source.onnx)
         if not proto.graph.output or not proto.opset_import:
             raise DecodeError("no graph")
+        _check_limits(proto, source.name)
         model = ir.from_proto(proto)
+        _attach(weights, model.graph)
         if model.functions:
             InlinePass()(model)
         model.graph.sort()
-    except (DecodeError, ir.serde.SerdeError, ir.passes.PassError, ValueError) as error:
+    except (DecodeError, ir.serde.SerdeError, ir.passes.PassError, LookupError, TypeError, ValueError) as error:
+        if isinstance(error, DecodeError) and "depth" in str(error).lower():
+            raise _too_deep(source.name) from None
         message = f"{source.name} cannot be parsed as ONNX: it is truncated, damaged or in another format"
-        raise ModelError(f"{message}; download or export it again") from error
+        raise NotOnnxError(f"{message}; download or export it again") from error
     return Model(model, source)
+
+
+def _attach(weights: Mapping[str, memoryview], graph: ir.Graph) -> None:
+    for name, data in weights.items():
+        empty = graph.initializers[name].const_value
+        assert empty is not None
+        if empty.dtype.bitwidth >= 8:
+            tensor: Any = ir.Tensor(np.frombuffer(data, empty.dtype.numpy()).reshape(empty.shape.numpy()), empty.dtype)
+        else:
+            tensor = ir.PackedTensor(np.frombuffer(data, np.uint8), empty.dtype, shape=empty.shape.numpy())
+        tensor.name = name
+        graph.initializers[name].const_value = tensor
+
+
+def _check_limits(proto: onnx.ModelProto, name: str) -> None:
+    """Before functions are inlined: a few that call each other twice can stand for billions of nodes."""
+    functions = {(f.domain, f.name, f.overload): f for f in proto.functions}
+    total = 0
+
+    def count(nodes: Iterable[onnx.NodeProto], depth: int) -> None:
+        nonlocal total
+        if depth > DEEPEST_NESTING:
+            raise _too_deep(name)
+        for node in nodes:
+            if (total := total + 1) > MOST_NODES:
+                raise ModelError(
+                    f"{name} has more than {MOST_NODES:,} nodes, the limit; export its loops as Loop, not unrolled"
+                )
+            for body in (body for a in node.attribute for body in ([a.g] if a.HasField("g") else a.graphs)):
+                count(body.node, depth + 1)
+            if functions and (function := functions.get((node.domain, node.op_type, node.overload))) is not None:
+                count(function.node, depth + 1)
+
+    count(proto.graph.node, 0)
+
+
+def _too_deep(name: str) -> ModelError:
+    return ModelError(f"{name} nests subgraphs or functions more than {DEEPEST_NESTING} deep, the limit; flatten them")
 
 
 def _with_external_data(source: ModelSource, folder: Path | None) -> Model:

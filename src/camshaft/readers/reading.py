@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from camshaft.runtime.encryption import GivenKey
+
 
 @dataclass(frozen=True)
 class Reading:
@@ -14,4 +16,4 @@ class Reading:
     outputs: Sequence[str] | None = None
     shapes: Mapping[str, Any] = field(default_factory=dict)
     custom: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
-    key: str | bytes | None = field(default=None, repr=False)
+    key: GivenKey = field(default=None, repr=False)  # None: the environment's

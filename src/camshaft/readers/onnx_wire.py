@@ -1,0 +1,71 @@
+"""Parses an ONNX file without copying its weights, which protobuf would do twice: in parsing, and in each access."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import onnx
+from google.protobuf.message import DecodeError
+
+GRAPH, INITIALIZER, RAW_DATA = 7, 5, 9  # field numbers in a model, a graph and a tensor
+VARINT, DELIMITED, FIXED_BYTES = 0, 2, {1: 8, 5: 4}  # wire types
+LARGE = 1 << 16  # bytes
+
+
+class Field(NamedTuple):
+    number: int
+    start: int
+    content: int  # where that starts
+    end: int
+
+
+def parse(content: memoryview) -> tuple[onnx.ModelProto, dict[str, memoryview]]:
+    """The model with its large initializers left empty, and their data by name."""
+    proto, weights = onnx.ModelProto(), {}
+    for graph in _merge_around(proto, content, GRAPH):
+        for initializer in _merge_around(proto.graph, graph, INITIALIZER):
+            tensor = proto.graph.initializer.add()
+            for data in list(_merge_around(tensor, initializer, RAW_DATA)):
+                weights[tensor.name] = data
+    return proto, weights
+
+
+def _merge_around(
+    message: onnx.ModelProto | onnx.GraphProto | onnx.TensorProto, data: memoryview, number: int
+) -> Iterator[memoryview]:
+    """Reads all but the large fields of that number into the message, and yields those."""
+    done = 0
+    for field in _fields(data):
+        if field.number == number and field.end - field.content >= LARGE:
+            message.MergeFromString(bytes(data[done : field.start]))
+            done = field.end
+            yield data[field.content : field.end]
+    message.MergeFromString(bytes(data[done:]))
+
+
+def _fields(data: memoryview) -> Iterator[Field]:
+    """Those that have a length."""
+    at = 0
+    while len(data) - at >= LARGE:
+        start = at
+        key, at = _varint(data, at)
+        number, kind = divmod(key, 8)
+        if number == 0 or kind not in (VARINT, DELIMITED, *FIXED_BYTES):
+            raise DecodeError("no protobuf")
+        if kind in FIXED_BYTES:
+            at += FIXED_BYTES[kind]
+            continue
+        value, at = _varint(data, at)
+        if kind == DELIMITED:
+            if at + value > len(data):
+                raise DecodeError("cut short")
+            yield Field(number, start, at, at + value)
+            at += value
+
+
+def _varint(data: memoryview, at: int) -> tuple[int, int]:
+    value = 0
+    for place, byte in enumerate(data[at : at + 10]):
+        value |= (byte & 0x7F) << 7 * place
+        if byte < 0x80:
+            return value, at + place + 1
+    raise DecodeError("no number")

@@ -1,0 +1,162 @@
+"""Finding a file's format, the limits on ONNX files, and PyTorch models."""
+
+import io
+import pickle
+import random
+import tracemalloc
+import zipfile
+
+import numpy as np
+import onnx
+import pytest
+from models import assert_close, build, images, model, noise, reference, small_network
+
+import camshaft
+from camshaft.readers import Reading, onnx_file, read_model
+from camshaft.runtime import encryption
+
+
+def archive(*members):
+    with zipfile.ZipFile(content := io.BytesIO(), "w") as zipped:
+        for member in members:
+            zipped.writestr(member, b"")
+    return content.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("a.onnx", pickle.dumps({"w": 1}, 2), "is a pickle"),
+        ("a.onnx", pickle.dumps({"w": 1}, 5), "is a pickle"),
+        ("a.onnx", archive("net/data.pkl", "net/data/0"), "PyTorch checkpoint"),
+        ("a.onnx", archive("net/data.pkl", "net/constants.pkl"), "TorchScript"),
+        ("a.onnx", archive("net/archive_format", "net/data.pkl"), "torch.export.load"),
+        ("a.onnx", archive("w.npy"), "only weights"),
+        ("a.onnx", archive("net/saved_model.pb"), "unpack"),
+        ("a.onnx", archive("net/data.pkl")[:50], "truncated"),
+        ("a.onnx", b'\x02\0\0\0\0\0\0\0{"w":', "safetensors"),
+        ("a.onnx", b"\x1c\0\0\0TFL3", "TFLite"),
+        ("a.onnx", b"ftrt\0\0\0\0", "TensorRT plan"),
+        ("a.onnx", b"\n<!doctype html>", "web page"),
+        ("a.onnx", b"\x1f\x8b\x08\0", "unpack"),
+        ("a.etlt", b"\x07\0\0\0input_1\x9f\x31\xee", "from TAO as ONNX"),
+        ("a.TLT", b"\x08\x91\x31\xee", "from TAO as ONNX"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_other_files_are_named_with_what_to_do(name, content, words, tmp_path):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(camshaft.ModelError, match=f"{name}.*{words}"):
+        read_model(tmp_path / name)
+
+
+def test_the_content_counts_and_not_the_name(tmp_path):
+    (path := tmp_path / "modèle 1.etlt").write_bytes(small_network().SerializeToString())
+    assert [x.name for x in read_model(path).inputs] == ["image"]
+
+
+def test_a_folder_is_answered_with_the_model_in_it(tmp_path):
+    onnx.save(small_network(), tmp_path / "net.onnx")
+    with pytest.raises(camshaft.ModelError, match=r"is a folder.*net\.onnx"):
+        read_model(tmp_path)
+
+
+@pytest.mark.parametrize("option", ["weights", "signature"])
+def test_an_option_of_another_format_is_not_ignored(option):
+    with pytest.raises(camshaft.OptionError, match=f"--{option}"):
+        read_model(small_network(), Reading(**{option: "x"}))
+
+
+def test_an_encrypted_model_stays_secret(tmp_path):
+    pieces = encryption.encrypt([small_network().SerializeToString()], encryption.Key(b"k"), encryption.MODEL)
+    (path := tmp_path / "net.enc").write_bytes(b"".join(pieces))
+    read = read_model(path, Reading(key="k"))
+    read.store()
+    assert read.source.secret
+    with pytest.raises(camshaft.CamshaftError, match="key"):
+        read_model(path, Reading(key="other"))
+
+
+def test_reading_holds_the_weights_once(tmp_path):
+    w = noise(1024, 1024)
+    onnx.save(model("y = MatMul(x, w)", {"x": [1, 1024]}, w=w), tmp_path / "net.onnx")
+    tracemalloc.start()
+    read = read_model(tmp_path / "net.onnx")
+    array = read.array(read.ir.graph.initializers["w"].const_value)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1.2 * w.nbytes
+    assert np.shares_memory(array, np.frombuffer(read.source.onnx, np.uint8))
+    np.testing.assert_array_equal(array, w)
+
+
+def test_weights_move_out_of_a_model_that_is_too_large(monkeypatch):
+    monkeypatch.setattr("camshaft.readers.model.MOST_INLINE_BYTES", 1000)
+    read = read_model(small_network())
+    read.store()
+    assert len(read.source.onnx) < 1000
+    monkeypatch.undo()
+    read.store()
+    assert not read.source.external
+    stored = onnx.ModelProto.FromString(bytes(read.source.onnx))
+    assert_close(reference(stored, images(2)), reference(small_network(), images(2)))
+
+
+def test_damaged_files_give_only_our_errors(tmp_path):
+    whole = model("a = MatMul(x, w) y = Softmax<axis=1>(a)", {"x": [1, 130]}, w=noise(130, 130)).SerializeToString()
+    rng, refused = random.Random(0), 0
+    for _ in range(300):
+        content = bytearray(whole)
+        for _ in range(rng.randint(1, 3)):
+            content[rng.randrange(-60, 120)] = rng.randrange(256)
+        (tmp_path / "net.onnx").write_bytes(content)
+        try:
+            read_model(tmp_path / "net.onnx")
+        except camshaft.CamshaftError:
+            refused += 1
+    assert 50 < refused < 300
+
+
+def test_too_many_nodes_are_refused_before_functions_are_written_out(monkeypatch):
+    monkeypatch.setattr(onnx_file, "MOST_NODES", 5000)
+    proto = model("y = local.f0(x)", {"x": [1]})
+    for n in range(20):
+        body = f"b = local.f{n + 1}(a) c = local.f{n + 1}(b)" if n < 19 else "c = Neg(a)"
+        header = '<domain: "local", opset_import: ["": 18, "local": 1]>'
+        proto.functions.append(onnx.parser.parse_function(f"{header} f{n} (a) => (c) {{ {body} }}"))
+    with pytest.raises(camshaft.ModelError, match="more than 5,000 nodes"):
+        read_model(proto)
+
+
+@pytest.mark.parametrize("depth", [onnx_file.DEEPEST_NESTING + 1, 60])
+def test_deep_nesting_is_refused(depth):
+    proto = model("y = Identity(x)", {"x": np.array(True)})
+    graph = proto.graph
+    for _ in range(depth):
+        graph = graph.node.add(op_type="If", input=["x"]).attribute.add(name="then_branch", type="GRAPH").g
+        graph.name = "inner"
+    with pytest.raises(camshaft.ModelError, match="more than 24 deep"):
+        read_model(proto)
+
+
+@pytest.fixture
+def torch():
+    pytest.importorskip("onnxscript", reason="the torch extra is not installed")
+    return pytest.importorskip("torch", reason="the torch extra is not installed")
+
+
+def test_pytorch_modules_and_programs_build(torch):
+    torch.manual_seed(0)
+    nn = torch.nn
+    module = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Dropout(), nn.Flatten(), nn.Linear(16, 5))
+    by_shape = build(module, shapes={"input": [(n, 3, 4, 4) for n in (1, 1, 8)]})
+    assert module.training
+    x = noise(5, 3, 4, 4)
+    wanted = module.eval()(torch.tensor(x)).detach().numpy()
+    for engine in by_shape, build(torch.export.export(module, (torch.tensor(x),))):
+        (got,) = engine.run({"input": x}).values()
+        np.testing.assert_allclose(got, wanted, atol=1e-5)
+    with pytest.raises(camshaft.OptionError, match=r"Sequential.forward\(input\).*shapes="):
+        build(module)
+    with pytest.raises(camshaft.ModelError, match="PyTorch cannot export Sequential"):
+        build((module, torch.zeros(1, 7, 4, 4)))
