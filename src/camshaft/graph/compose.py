@@ -1,5 +1,6 @@
 """Makes tensors. What depends only on constants or on sizes is worked out on the spot."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from camshaft.graph import evaluation, extents
-from camshaft.graph.extents import Extent, Shape, Size, product, total
+from camshaft.graph.extents import Extent, Shape, product, total
 from camshaft.graph.indexing import axes, bind, concrete, flatten, is_static, replaced, unflatten
-from camshaft.graph.primitives import Concat, Constant, Map, Normalize, Primitive, Reduce, Stage, View, expressions
+from camshaft.graph.primitives import Concat, Constant, Map, Normalize, Primitive, Reduce, Stage, View
 from camshaft.graph.scalars import (
     INT64,
     DType,
@@ -18,9 +19,9 @@ from camshaft.graph.scalars import (
     apply,
     lift,
     partial,
+    rewrite,
     select,
     substitute,
-    variables,
 )
 from camshaft.graph.tensor import Tensor
 
@@ -42,7 +43,23 @@ def make(op: Primitive, shape: Sequence[Extent], dtype: DType) -> Tensor:
         and _count(shape) in range(1, LARGEST_LISTED + 1)
     ):
         return listed([element_of(tensor, index) for index in _indices(shape)], tensor.shape, dtype)
+    is_short = isinstance(op, Reduce) and is_static(op.window) and 0 < _count((*shape, *op.window)) <= LARGEST_LISTED
+    if known and is_short and dtype.kind == "i":  # such as the product of some sizes
+        return listed([_reduced_element(tensor, index) for index in _indices(shape)], tensor.shape, dtype)
     return tensor
+
+
+def _reduced_element(tensor: Tensor, index: Shape) -> Scalar:
+    op, totals = tensor.op, dict[Scalar, Scalar]()
+    assert isinstance(op, Reduce)
+
+    def at(root: Scalar, offset: Shape) -> Scalar:
+        return rewrite(substitute(root, bind(axes(tensor.shape) + axes(op.window, "r"), index + offset)), totals.get)
+
+    for number, stage in enumerate(op.stages):
+        terms = [at(stage.term, offset) for offset in _indices(op.window)]
+        totals[partial(number, stage.term.dtype)] = functools.reduce(functools.partial(apply, stage.combine), terms)
+    return at(op.body, (0,) * len(op.window))
 
 
 def _count(shape: Sequence[Extent]) -> int:
@@ -55,11 +72,12 @@ def _indices(shape: Sequence[Extent]) -> list[Shape]:
 
 def _is_foldable(tensor: Tensor) -> bool:
     op = tensor.op
-    mentioned = op.index if isinstance(op, View) else op.window if isinstance(op, Reduce) else ()
-    used = variables(*expressions(op)).union(*map(extents.variables, mentioned))
-    if any(source.array is None for source in tensor.inputs) or any(isinstance(v, Size) for v in used):
+    window = op.window if isinstance(op, Reduce) else ()
+    if any(source.array is None for source in tensor.inputs) or not is_static(window):
         return False
-    work = _count(tensor.shape + (op.window if isinstance(op, Reduce) else ()))
+    if not tensor.variables <= set(map(extents.as_atom, axes(tensor.shape) + axes(window, "r"))):
+        return False
+    work = _count(tensor.shape + window)
     return work <= LARGEST_GROWN + 4 * sum(_count(source.shape) for source in tensor.inputs)
 
 
@@ -73,6 +91,8 @@ def element_of(tensor: Tensor, index: Shape) -> Scalar:
         for part in op.parts:
             if extents.at_most(position + 1, part.shape[op.axis]):
                 return part[replaced(index, op.axis, position)]
+            if not extents.at_most(part.shape[op.axis], position):
+                break
             position -= part.shape[op.axis]
         return tensor[index]
     return substitute(op.body, at) if isinstance(op, Map) else tensor[index]

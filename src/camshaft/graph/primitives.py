@@ -177,6 +177,11 @@ def expressions(op: Primitive) -> list[Scalar]:
     return [member for member in _members(op) if isinstance(member, Scalar)]
 
 
+def extents_of(op: Primitive) -> Shape:
+    """Those that it holds outside its expressions."""
+    return op.index if isinstance(op, View) else op.pads if isinstance(op, Conv) else getattr(op, "window", ())
+
+
 def loads(op: Primitive) -> list[Scalar]:
     return [node for node in walk(*expressions(op)) if node.is_load]
 

@@ -224,6 +224,9 @@ def _by_identity(op: str, left: Scalar, right: Scalar) -> Scalar | None:
 
 def _on_extents(op: str, left: Scalar, right: Scalar) -> Scalar | None:
     """Keeps arithmetic on sizes and positions in the form that can be reasoned about."""
+    if left.dtype == INT32:  # as TensorFlow has its sizes and counters
+        wide = _on_extents(op, left.to(INT64), right.to(INT64))
+        return wide and (wide if op in PREDICATES else wide.to(INT32))
     a, b = left.extent, right.extent
     if a is None or b is None:
         return None

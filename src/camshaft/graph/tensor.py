@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from camshaft.graph.extents import Extent, Shape, product
+from camshaft.graph import extents, scalars
+from camshaft.graph.extents import Atom, Extent, Shape, product
 from camshaft.graph.indexing import axes, bind, concrete
-from camshaft.graph.primitives import Constant, Map, Primitive, sources
+from camshaft.graph.primitives import Constant, Map, Primitive, expressions, extents_of, sources
 from camshaft.graph.scalars import INT64, DType, Scalar, Source, lift, literal, substitute
 
 
@@ -38,6 +39,12 @@ class Tensor(Source):
     def is_formula(self) -> bool:
         """Whether the elements follow from their coordinates and the engine's sizes alone."""
         return isinstance(self.op, Map) and not self.inputs
+
+    @property
+    def variables(self) -> frozenset[Atom]:
+        """The sizes and axes that its shape and its own primitive mention."""
+        mentioned = self.shape + extents_of(self.op)
+        return scalars.variables(*expressions(self.op)).union(*map(extents.variables, mentioned))
 
     def __getitem__(self, index: Sequence[Extent | Scalar]) -> Scalar:
         load = super().__getitem__([lift(i, INT64) for i in index])
@@ -75,12 +82,15 @@ class Graph:
         return in_order(self.outputs.values())
 
 
-def in_order(results: Iterable[Tensor]) -> list[Tensor]:
-    """All that the results need, each after its inputs. Depth first, which keeps lifetimes short."""
+def in_order(results: Iterable[Tensor], known: Container[Tensor] = ()) -> list[Tensor]:
+    """All that the results need, each after its inputs. Depth first, which keeps lifetimes short.
+
+    It leaves out the `known` tensors and what only they need.
+    """
     done: dict[Tensor, None] = {}
-    stack = [(result, iter(result.inputs)) for result in reversed(list(results))]
+    stack = [(result, iter(result.inputs)) for result in reversed(list(results)) if result not in known]
     while stack:
-        waiting = next((source for source in stack[-1][1] if source not in done), None)
+        waiting = next((source for source in stack[-1][1] if source not in done and source not in known), None)
         if waiting is None:
             done[stack.pop()[0]] = None
         else:

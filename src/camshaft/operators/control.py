@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -14,19 +15,19 @@ from camshaft.graph.compose import constant, known_extents, listed
 from camshaft.graph.extents import LARGEST_SIZE, Extent, Shape, Size, maximum, variables
 from camshaft.graph.scalars import BOOL, INT64
 from camshaft.graph.tensor import Tensor
+from camshaft.operators.counted import without_turns
 from camshaft.operators.indexing import gather
 from camshaft.operators.registry import Node, dimension
 from camshaft.operators.scopes import HostOp, Scope, given, new_sizes
 from camshaft.operators.shapes import slice_
+from camshaft.operators.turns import Turn, course_of
 from camshaft.runtime.program import Branch, Loop, Refusal
 
 if TYPE_CHECKING:
     from camshaft.operators.lowering import Lowering
 
 UNROLLED_NODES = 4000  # a loop that comes to no more is written out, and so runs without the host
-Turn = Callable[
-    ["Lowering", Sequence[Tensor]], list[Tensor]
-]  # (number, condition, *state) to (condition, *state, *gathered)
+DEEPEST_TRIED = 1  # levels of loops in a body that is lowered on trial, which multiplies the work at each level
 
 
 def _settled(tensor: Tensor) -> int | None:
@@ -97,7 +98,7 @@ def loop(
         return [goes_on if condition or not limit else constant(True), *results]
 
     return _repeat(
-        lowering, node, limit or constant(2**63 - 1, INT64), condition or constant(True), list(state), turn, len(body)
+        lowering, node, limit or constant(2**63 - 1, INT64), condition or constant(True), list(state), turn, body
     )
 
 
@@ -127,7 +128,7 @@ def scan(
         ]
         return [constant(True), *inner.tensors_of(body, [*arguments[2:], *items])]
 
-    results = [*_repeat(lowering, node, listed([length], ()), constant(True), state, turn, len(body))]
+    results = [*_repeat(lowering, node, listed([length], ()), constant(True), state, turn, body)]
     for number, x in enumerate(results[len(state) :]):
         axis = dimension(scan_output_axes[number], x.rank) if scan_output_axes else 0
         x = flipped(x, 0, scan_output_directions[number] if scan_output_directions else 0)
@@ -136,9 +137,12 @@ def scan(
 
 
 def _repeat(
-    lowering: Lowering, node: Node, limit: Tensor, condition: Tensor, state: list[Tensor], turn: Turn, nodes: int
+    lowering: Lowering, node: Node, limit: Tensor, condition: Tensor, state: list[Tensor], turn: Turn, body: ir.Graph
 ) -> list[Tensor]:
-    unrolled = _unrolled(lowering, _settled(limit), condition, state, turn, UNROLLED_NODES // max(nodes, 1))
+    if _depth(body) <= DEEPEST_TRIED:
+        with contextlib.suppress(ModelError):  # a real fault of the model shows again below
+            return without_turns(lowering, node, course_of(lowering, node, limit, condition, state, turn), turn)
+    unrolled = _unrolled(lowering, _settled(limit), condition, state, turn, UNROLLED_NODES // max(len(body), 1))
     if unrolled is not None:
         return unrolled
     first, shapes = len(lowering.inputs.sizes), [x.shape for x in state]
@@ -171,6 +175,14 @@ def _repeat(
         HostOp(node.label, Loop(len(state)), [limit, condition, *state, *captured], results, sizes, [inner.scope])
     )
     return results
+
+
+def _depth(graph: ir.Graph) -> int:
+    """How deep loops are nested in it."""
+    inner = [
+        (node, a.as_graph()) for node in graph for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH
+    ]
+    return max((_depth(body) + (node.op_type != "If") for node, body in inner), default=0)
 
 
 def _unrolled(

@@ -6,9 +6,9 @@ Everything happens as early as it can, so there are as few graphs as the host st
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from camshaft.graph import extents, scalars
+from camshaft.graph import extents
 from camshaft.graph.extents import Atom, Size
-from camshaft.graph.primitives import Conv, Input, Reduce, View, expressions, map_sources
+from camshaft.graph.primitives import Input, map_sources
 from camshaft.graph.tensor import Graph, Requirement, Tensor, in_order
 from camshaft.operators.scopes import HostOp, Scope
 
@@ -21,20 +21,7 @@ class Staged:
 
 
 def sizes_of(tensors: Iterable[Tensor]) -> set[Size]:
-    found: set[Atom] = set()
-    for tensor in tensors:
-        op = tensor.op
-        more = (
-            op.index
-            if isinstance(op, View)
-            else op.window
-            if isinstance(op, Reduce)
-            else op.pads
-            if isinstance(op, Conv)
-            else ()
-        )
-        found.update(*map(extents.variables, tensor.shape + more), scalars.variables(*expressions(op)))
-    return {variable for variable in found if isinstance(variable, Size)}
+    return {variable for tensor in tensors for variable in tensor.variables if isinstance(variable, Size)}
 
 
 def _needs(host: HostOp) -> set[Size]:

@@ -152,7 +152,7 @@ def offer(layer: Layer, machine: Machine) -> list[Tactic]:
     _, gates, hidden, _ = concrete(layer.op.weights.shape)
     kind, units = math_for(layer.op.weights.dtype, machine.precision), max(power_of_two(hidden), 16)
     streamed = Streamed(min(units, 64 if kind == "fp16" else 32), 4, kind)
-    if gates * units**2 * {"fp16": 2, "tf32": 4, "tf32x3": 8}[kind] > HELD_BYTES:
+    if max(gates, 1) * units**2 * {"fp16": 2, "tf32": 4, "tf32x3": 8}[kind] > HELD_BYTES:
         return [streamed]
     warps = max(units // 16, 2)
     return [

@@ -1,0 +1,94 @@
+"""Lowers a loop whose count is known beforehand to kernels that need no turns, or take all of them themselves."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from camshaft.errors import UnsupportedError
+from camshaft.graph import extents, scalars
+from camshaft.graph.compose import expand, generate
+from camshaft.graph.extents import Compound, Extent, as_atom, at_most, minimum, slope
+from camshaft.graph.indexing import axes, bind
+from camshaft.graph.primitives import Map
+from camshaft.graph.tensor import Requirement, Tensor
+from camshaft.operators.cells import LoopCell
+from camshaft.operators.registry import Node
+from camshaft.operators.stacking import Changes
+from camshaft.operators.turns import Course, Turn, states_at, try_turn, turn_variable
+
+if TYPE_CHECKING:
+    from camshaft.operators.lowering import Lowering
+
+
+def without_turns(lowering: Lowering, node: Node, course: Course, turn: Turn) -> list[Tensor]:
+    """The last states and the gathered results. Raises `UnsupportedError` if the body is no cell."""
+    count, steady, number = course.count, course.steady, turn_variable(course.count)
+    before = states_at(number, steady, course.first.after)
+    trial = try_turn(lowering, turn, number, before)
+    if trial.scope.hosts or any(x.shape != y.shape for x, y in zip(before, trial.after, strict=True)):
+        raise UnsupportedError("its body needs the host")
+    checks = [check for r in trial.scope.requirements for check in _at_ends(r, number, count)]
+    changing = [n for n in range(len(before)) if n not in steady]
+    starts = {before[n]: _broadcast(course.first.before[n], before[n], count, checks) for n in changing}
+    updates = {before[n]: trial.after[n] for n in changing}
+    changes = Changes(number, starts)
+    buffers = {state: found for state, update in updates.items() if (found := _written(state, update, number))}
+    recurring = [state for state in starts if state not in buffers]
+    cell = LoopCell(changes, count, {x: starts[x] for x in recurring}, {x: updates[x] for x in recurring})
+    gathered = [cell.stacks[x] for x in trial.gathered]
+    last = {x: _filled(starts[x], cell.stacks[row], place, number) for x, (place, row) in buffers.items()}
+    last |= {state: cell.last(state) for state in recurring}
+    node.scope.requirements += checks
+    return [steady[n].at(count) if n in steady else last[state] for n, state in enumerate(before)] + gathered
+
+
+def _broadcast(start: Tensor, state: Tensor, count: Extent, checks: list[Requirement]) -> Tensor:
+    """A first state may be one row for all samples, or have an open size under another name."""
+    if start.shape == state.shape:
+        return start
+    pairs = zip(start.shape, state.shape, strict=False)
+    if start.rank != state.rank or any(extents.broadcast(old, new) != new or _differ(old, new) for old, new in pairs):
+        raise UnsupportedError("the shape of a state changes")
+    checks.append(Requirement(count - 1, "a loop that broadcasts its first state must turn at least once"))
+    return expand(start, state.shape)
+
+
+def _differ(old: Extent, new: Extent) -> bool:
+    return isinstance(old, int) and old not in (1, new)
+
+
+def _at_ends(requirement: Requirement, turn: Extent, count: Extent) -> list[Requirement]:
+    """What holds at the first turn and at the last holds between them, if it has no dip."""
+    variable, atom = as_atom(turn), as_atom(requirement.surplus)
+    parts = atom.args if isinstance(atom, Compound) and atom.op == "min" else [requirement.surplus]
+    if variable and any(slope(part, variable) is None for part in parts):
+        raise UnsupportedError("its body cannot be checked for all turns at once")
+    found = []
+    for at in bind([turn], [0]), bind([turn], [count - 1]):
+        surplus = extents.substitute(requirement.surplus, at) * minimum(count, 1)
+        if at_most(surplus, -1):
+            raise UnsupportedError("one of its turns fails")
+        quoted = tuple(extents.substitute(extent, at) for extent in requirement.quoted)
+        found += [] if at_most(0, surplus) else [Requirement(surplus, requirement.message, quoted)]
+    return found
+
+
+def _written(state: Tensor, update: Tensor, turn: Extent) -> tuple[Extent, Tensor] | None:
+    """If each turn only writes the next row of the state, which row that is, and what it writes."""
+    index, variable = axes(state.shape), as_atom(turn)
+    body = update.op.body if isinstance(update.op, Map) and state.rank and variable else None
+    if body is None or body.op != "select" or body.args[2] is not state[index] or body.args[0].op != "eq":
+        return None
+    row, place = (side.extent for side in body.args[0].args)
+    if row != index[0] or place is None or variable is None or slope(place, variable) not in (1, -1):
+        return None
+    return place, generate(state.shape[1:], lambda i: scalars.substitute(body.args[1], bind(index, (place, *i))))
+
+
+def _filled(start: Tensor, rows: Tensor, place: Extent, turn: Extent) -> Tensor:
+    first, second = (extents.substitute(place, bind([turn], [number])) for number in (0, 1))
+    return generate(
+        start.shape,
+        lambda i: rows.padded(((i[0] - first) * (second - first), *i[1:]), start[i]),
+        start.dtype,
+    )

@@ -1,0 +1,139 @@
+"""Loops and scans that need no Python for each turn."""
+
+import numpy as np
+import pytest
+from models import agrees, build, kinds, model, noise, weights
+
+import camshaft
+
+H, D = 19, 5
+CONSTANTS = {
+    "w": weights(D, H),
+    "r": weights(H, H),
+    "r2": weights(H, H, seed=2),
+    "r3": weights(H, H, seed=3),
+    "joint": weights(D + H, 4 * H),
+    "wide": weights(H, 7),
+    "back": weights(7, H),
+    "zero": np.int32(0),
+    "one": np.int32(1),
+    "yes": np.array(True),
+    "first": [0],
+    "second": [1],
+    "half": np.float32(0.5),
+    "gain": noise(H),
+}
+# What each makes of the input `item` and the states `h` and `c`: the states `nh` and `nc`, and `out`.
+CELLS = {
+    "lstm on joined rows": """j = Concat<axis=1>(item, h) z = MatMul(j, joint)
+        a, b, e, o = Split<axis=1, num_outputs=4>(z) sa = Sigmoid(a) sb = HardSigmoid(b) te = Tanh(e) so = Sigmoid(o)
+        kept = Mul(sb, c) fresh = Mul(sa, te) nc = Add(kept, fresh) tc = Tanh(nc) nh = Mul(so, tc) out = Identity(nh)""",
+    "gru that resets first": """p = MatMul(item, w) a = MatMul(h, r) b = MatMul(h, r2) pa = Add(p, a) z = Sigmoid(pa)
+        g = Sigmoid(b) gh = Mul(g, h) m = MatMul(gh, r3) pm = Sub(m, p) n = Tanh(pm) d = Sub(h, n) zd = Mul(z, d)
+        nh = Add(n, zd) nc = Identity(c) out = Neg(nh)""",
+    "stacked, with a mask": """p = MatMul(item, w) hg = Mul(h, gain) a = MatMul(hg, r) s = Add(p, a) t = Tanh(s)
+        m = ReduceMax(item, second) live = Greater(m, half) nh = Where(live, t, h)
+        j = MatMul(nh, r2) k = MatMul(c, r3) u = Add(j, k) nc = Tanh(u) out = Add(nc, nh)""",
+    "through a narrow layer": """p = MatMul(item, w) a = MatMul(h, wide) b = Relu(a) e = MatMul(b, back) s = Add(p, e)
+        nh = Tanh(s) nc = Add(c, h) q = MatMul(nh, wide) out = Softmax(q)""",
+    "no product of a state": "p = MatMul(item, w) a = Mul(h, half) nh = Add(a, p) nc = Max(c, nh) out = Identity(nc)",
+}
+
+
+def steps(engine):
+    return [type(getattr(step, "work", step)).__name__ for step in engine.program.body.steps]
+
+
+def feed(length, batch):
+    return {"x": noise(length, batch, D), "h0": noise(batch, H), "c0": noise(batch, H, seed=1)}
+
+
+def while_loop(cell, length="T", batch="N"):
+    """As TensorFlow's converters write it: an int32 counter, and a bound and weights among the states."""
+    body = f"""shape = Shape(x) long = Gather(shape, zero) size = Cast<to=6>(long) starts = Less(zero, size)
+        end, n1, r1, h1, c1, y = Loop(, starts, zero, size, r0, h0, c0) <body = b
+            (int64 i, bool on, int32 t, int32 bound, float[{H},{H}] r, float[N,{H}] h, float[N,{H}] c)
+            => (bool more, next, same, r_same, nh, nc, out) {{
+            item = Gather(x, t) {cell} next = Add(t, one) more = Less(next, bound)
+            same = Identity(bound) r_same = Identity(r) }}>"""
+    inputs = {"x": [length, batch, D], "h0": [batch, H], "c0": [batch, H]}
+    constants = {"r0" if name == "r" else name: value for name, value in CONSTANTS.items()}
+    return model(body, inputs, "y, h1, c1, end", **constants)
+
+
+@pytest.mark.parametrize("name", CELLS)
+def test_a_cell_in_a_loop_is_one_kernel(name, device):
+    engine = agrees(while_loop(CELLS[name]), feed(4, 3), feed(1, 17), device=device)
+    assert steps(engine) == ["Segment"]
+    assert kinds(engine).count("Recurrent") == 1
+
+
+def test_a_long_loop_is_not_written_out():
+    engine = agrees(while_loop(CELLS["gru that resets first"], 900, 1), feed(900, 1), effort=1)
+    assert len(engine.report.layers) < 8
+
+
+def test_a_loop_of_no_turns_leaves_its_states():
+    given = feed(0, 2)
+    results = build(while_loop(CELLS["lstm on joined rows"])).run(given)
+    assert (results["y"].shape, results["end"]) == ((0, 2, H), 0)
+    np.testing.assert_array_equal(results["c1"], given["c0"])
+
+
+def test_a_scan_backwards_from_one_row_for_all(device):
+    body = f"""h1, y = Scan(h0, x) <num_scan_inputs=1, scan_input_directions=[1], scan_input_axes=[1],
+        scan_output_axes=[1], body = b (float[N,{H}] h, float[N,{D}] item) => (nh, out) {{
+        p = MatMul(item, w) a = MatMul(h, r) s = Add(p, a) nh = Tanh(s) out = Sub(nh, h) }}>"""
+    proto = model(body, {"x": ["N", "T", D], "h0": ["N", H]}, "h1, y", **CONSTANTS)
+    assert steps(agrees(proto, {"x": noise(2, 5, D), "h0": noise(2, H)}, device=device)) == ["Segment"]
+
+
+def test_a_buffer_that_each_turn_writes_a_row_of():
+    body = f"""h1, y = Loop(n, yes, h0, buffer) <body = b (int64 i, bool on, float[2,{H}] h, float[6,2,{H}] all)
+        => (bool more, nh, filled) {{
+        more = Identity(on) t = Sub(n, i) item = Gather(x, t) p = MatMul(item, w) a = MatMul(h, r) s = Add(p, a)
+        nh = Tanh(s) row = Unsqueeze(nh, first) at = Reshape(t, square) filled = ScatterND(all, at, row) }}>"""
+    given = {"x": noise(6, 2, D), "h0": noise(2, H), "buffer": noise(6, 2, H)}
+    engine = agrees(model(body, given, "h1, y", n=4, square=[1, 1], **CONSTANTS), given)
+    assert kinds(engine).count("Recurrent") == 1
+
+
+def test_a_loop_without_states_does_all_turns_at_once(device):
+    body = """y = Loop(n, ) <body = b (int64 i, bool on) => (bool more, out) {
+        more = Identity(on) image = Gather(x, i) a = Conv(image, filters) b = Softmax(a) f = Cast<to=1>(i)
+        c = Concat<axis=1>(b, a) out = Add(c, f) }>"""
+    given = {"x": noise(5, 2, 3, 4, 4)}
+    assert kinds(agrees(model(body, given, n=5, filters=weights(4, 3, 2, 2)), given, device=device)).count("Conv 2x2") == 1
+
+
+@pytest.mark.parametrize(
+    "condition",
+    [
+        "more = Less(next, bound)",
+        "more = LessOrEqual(next, bound)",
+        "over = GreaterOrEqual(next, bound) more = Not(over)",
+        "a = Cast<to=1>(next) b = Cast<to=1>(bound) c = Less(a, b) e = Less(i, four) more = And(c, e)",
+    ],
+)
+def test_a_count_from_data_is_read_once(condition):
+    body = f"""end, h1, y = Loop(limit, starts, two, h0) <body = b (int64 i, bool on, int64 t, float[3] h)
+        => (bool more, next, nh, float[3] out) {{ next = Add(t, three) {condition} nh = Cos(h) out = Neg(h) }}>"""
+    cases = [(9, True, 11), (9, True, 12), (9, True, -5), (2, True, 99), (9, True, 99), (9, False, 11), (-1, True, 9)]
+    feeds = [dict(zip(["limit", "starts", "bound"], map(np.array, case), strict=True), h0=noise(3)) for case in cases]
+    engine = agrees(model(body, feeds[0], "end, h1, y", two=2, three=3, four=4), *feeds)
+    assert "Loop" not in steps(engine)
+
+
+def test_a_turn_that_reads_past_the_end_is_an_error():
+    body = """y = Loop(n, , h0) <body = b (int64 i, bool on, float[3] h) => (bool more, nh) {
+        more = Identity(on) [pick] item = Gather(x, i) nh = Add(h, item) }>"""
+    engine = build(model(body, {"x": ["T", 3], "h0": [3]}, n=4))
+    with pytest.raises(camshaft.InputError, match=r"pick.*index 3 is out of range"):
+        engine.run({"x": noise(3, 3), "h0": noise(3)})
+
+
+def test_nested_loops():
+    body = """y = Loop(n, , x) <body = outer (int64 i, bool on, float[2,3] h) => (bool more, nh) {
+        more = Identity(on) nh = Loop(i, , h) <body = inner (int64 j, bool on2, float[2,3] g) => (bool more2, ng) {
+            more2 = Identity(on2) k = Mul(i, j) f = Cast<to=1>(k) s = Add(g, f) ng = Sin(s) }> }>"""
+    agrees(model(body, {"x": [2, 3]}, n=4), {"x": noise(2, 3)})
