@@ -45,7 +45,7 @@ def test_a_counted_loop_runs_without_the_host():
 
 def test_a_loop_whose_count_is_an_input(device):
     feeds = [{"x": X, "n": np.array(count)} for count in (3, 1, 0)]
-    assert "Loop" in steps(agrees(model(COUNTED, feeds[0], "y, all", w=W), *feeds, device=device))
+    assert "Loop" not in steps(agrees(model(COUNTED, feeds[0], "y, all", w=W), *feeds, device=device))
 
 
 def test_a_state_that_grows_until_a_condition_on_data_holds(tmp_path):

@@ -27,12 +27,13 @@ CONSTANTS = {
 CELLS = {
     "lstm on joined rows": """j = Concat<axis=1>(item, h) z = MatMul(j, joint)
         a, b, e, o = Split<axis=1, num_outputs=4>(z) sa = Sigmoid(a) sb = HardSigmoid(b) te = Tanh(e) so = Sigmoid(o)
-        kept = Mul(sb, c) fresh = Mul(sa, te) nc = Add(kept, fresh) tc = Tanh(nc) nh = Mul(so, tc) out = Identity(nh)""",
+        kept = Mul(sb, c) fresh = Mul(sa, te) nc = Add(kept, fresh) tc = Tanh(nc) nh = Mul(so, tc)
+        out = Identity(nh)""",
     "gru that resets first": """p = MatMul(item, w) a = MatMul(h, r) b = MatMul(h, r2) pa = Add(p, a) z = Sigmoid(pa)
         g = Sigmoid(b) gh = Mul(g, h) m = MatMul(gh, r3) pm = Sub(m, p) n = Tanh(pm) d = Sub(h, n) zd = Mul(z, d)
         nh = Add(n, zd) nc = Identity(c) out = Neg(nh)""",
-    "stacked, with a mask": """p = MatMul(item, w) hg = Mul(h, gain) a = MatMul(hg, r) s = Add(p, a) t = Tanh(s)
-        m = ReduceMax(item, second) live = Greater(m, half) nh = Where(live, t, h)
+    "stacked, with a mask": """p = MatMul(item, w) hg = Mul(h, gain) a = MatMul(hg, r) s = Add(p, a) v = Tanh(s)
+        m = ReduceMax(item, second) live = Greater(m, half) nh = Where(live, v, h)
         j = MatMul(nh, r2) k = MatMul(c, r3) u = Add(j, k) nc = Tanh(u) out = Add(nc, nh)""",
     "through a narrow layer": """p = MatMul(item, w) a = MatMul(h, wide) b = Relu(a) e = MatMul(b, back) s = Add(p, e)
         nh = Tanh(s) nc = Add(c, h) q = MatMul(nh, wide) out = Softmax(q)""",
@@ -99,11 +100,16 @@ def test_a_buffer_that_each_turn_writes_a_row_of():
 
 
 def test_a_loop_without_states_does_all_turns_at_once(device):
-    body = """y = Loop(n, ) <body = b (int64 i, bool on) => (bool more, out) {
+    body = """y = Loop(n, yes) <body = b (int64 i, bool on) => (bool more, out) {
         more = Identity(on) image = Gather(x, i) a = Conv(image, filters) b = Softmax(a) f = Cast<to=1>(i)
         c = Concat<axis=1>(b, a) out = Add(c, f) }>"""
     given = {"x": noise(5, 2, 3, 4, 4)}
-    assert kinds(agrees(model(body, given, n=5, filters=weights(4, 3, 2, 2)), given, device=device)).count("Conv 2x2") == 1
+    assert (
+        kinds(agrees(model(body, given, n=5, yes=True, filters=weights(4, 3, 2, 2)), given, device=device)).count(
+            "Conv 2x2"
+        )
+        == 1
+    )
 
 
 @pytest.mark.parametrize(

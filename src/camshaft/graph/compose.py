@@ -10,7 +10,7 @@ import numpy as np
 from camshaft.graph import evaluation, extents
 from camshaft.graph.extents import Extent, Shape, product, total
 from camshaft.graph.indexing import axes, bind, concrete, flatten, is_static, replaced, unflatten
-from camshaft.graph.primitives import Concat, Constant, Map, Normalize, Primitive, Reduce, Stage, View
+from camshaft.graph.primitives import Concat, Constant, Map, Normalize, Primitive, Reduce, Scatter, Stage, View
 from camshaft.graph.scalars import (
     INT64,
     DType,
@@ -140,6 +140,11 @@ def reduce(
     stage = Stage(combine, term(axes(shape), axes(window, "r")))
     op = Reduce(partial(0, stage.term.dtype), tuple(window), (stage,))
     return make(op, shape, stage.term.dtype if dtype is None else dtype)
+
+
+def scatter(shape: Shape, window: Shape, index: Sequence[Scalar | Extent], combine: str, term: Scalar) -> Tensor:
+    """`index` and `term` see `axes(window, "r")`."""
+    return Tensor(Scatter(window, tuple(lift(i, INT64) for i in index), Stage(combine, term)), shape, term.dtype)
 
 
 def view(source: Tensor, shape: Sequence[Extent], index: Sequence[Extent], inverse: Shape | None = None) -> Tensor:

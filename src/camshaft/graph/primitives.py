@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from camshaft.graph.extents import Extent, Shape
-from camshaft.graph.scalars import Scalar, Source, partial, rewrite, walk
+from camshaft.graph.scalars import FALSE, TRUE, Scalar, Source, partial, rewrite, walk
 
 S = TypeVar("S", bound=Source)
 
@@ -83,6 +83,39 @@ class Normalize(Compute):
 
     over: tuple[int, ...]
     stages: tuple[Stage, ...]
+
+
+@dataclass(frozen=True)
+class Scatter(Primitive, Generic[S]):
+    """A reduction turned around: each point of `axes(window, "r")` combines its term into the element at `index`.
+
+    A point whose index lies outside the result is dropped. Layout adds `onto`: the result's own memory, made neutral.
+    """
+
+    window: Shape
+    index: tuple[Scalar, ...]
+    stage: Stage
+    onto: S | None = None
+
+
+@dataclass(frozen=True)
+class Pick(Primitive):
+    """Each row of the result lists the best of its candidates, `axes(window, "r")`, and then -1 if they run out.
+
+    A candidate must be eligible, and must not clash with an earlier pick, whose position is partial 0.
+    """
+
+    window: Shape
+    score: Scalar
+    largest: bool
+    is_eligible: Scalar = TRUE
+    clashes: Scalar = FALSE
+
+    def is_ahead(self, score: Scalar, other: Scalar, is_earlier: Scalar) -> Scalar:
+        """A NaN counts as the largest, and of equals the earlier is ahead."""
+        low, high = (other, score) if self.largest else (score, other)
+        wins, loses = ((a < b) | (a.equals(a) & ~b.equals(b)) for a, b in [(low, high), (high, low)])
+        return wins | (~loses & is_earlier)
 
 
 @dataclass(frozen=True)

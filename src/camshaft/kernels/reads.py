@@ -36,6 +36,12 @@ def with_reads(root: Scalar) -> Scalar:
     return rewrite(root, flattened)
 
 
+def place_of(operand: Operand, index: Sequence[Scalar]) -> tuple[Scalar, Scalar]:
+    """The offset of an element whose coordinates may depend on data, and whether there is such an element."""
+    offset = sum((position * stride for position, stride in zip(index, operand.strides, strict=True)), NO_OFFSET)
+    return with_reads(offset), with_reads(within(index, operand.shape))
+
+
 def render(
     root: Scalar,
     at: Mapping[Atom, Extent],

@@ -1,6 +1,7 @@
 """ONNX operators as primitives: one small function each, a file for each family."""
 
 from camshaft.operators import (  # noqa: F401  (importing a family registers its operators)
+    detection,
     elementwise,
     fused,
     indexing,

@@ -2,13 +2,14 @@
 
 import dataclasses
 
-from camshaft.graph.compose import cast, generate, reduce, reshape
-from camshaft.graph.extents import Shape, at_most, bounds, ceil_divide, product
-from camshaft.graph.indexing import dense_strides, replaced
+from camshaft.graph.compose import cast, generate, make, reduce, reshape
+from camshaft.graph.extents import Shape, at_most, bounds, ceil_divide, minimum, product
+from camshaft.graph.indexing import axes, dense_strides, replaced
+from camshaft.graph.primitives import Pick
 from camshaft.graph.scalars import BOOL, INT32, INT64, Scalar, apply, checked, lift, select
 from camshaft.graph.tensor import Tensor
 from camshaft.operators.reductions import PLANS, arg_extreme, reduced
-from camshaft.operators.registry import Integers, Node, affordable, dimension, dimensions_of, operator
+from camshaft.operators.registry import Integers, Node, dimension, dimensions_of, operator
 from camshaft.operators.shapes import slice_
 
 RUN = 32  # elements that a running total adds one by one
@@ -46,26 +47,16 @@ def cumulative(node: Node, x: Tensor, axis: Tensor, *, exclusive: int = 0, rever
 def top_k(
     node: Node, x: Tensor, k: Integers | int, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> list[Tensor]:
-    """An element's rank is the number of others ahead of it. A NaN counts as the largest."""
     at, (count,) = dimension(axis, x.rank), node.sizes([k] if isinstance(k, int) else k)
-    size = x.shape[at]
-    node.require(size - count, "it asks for {} of {} elements", count, size)
-    affordable(x.size * size)
-
-    def is_ahead(i: Shape, r: Shape) -> Scalar:
-        mine, other = x[i], x[replaced(i, at, r[0])]
-        low, high = (mine, other) if largest else (other, mine)
-        wins, loses = ((a < b) | (a.equals(a) & ~b.equals(b)) for a, b in [(low, high), (high, low)])
-        return (wins | (~loses & (lift(r[0], INT64) < i[at]))).to(INT32)
-
-    ranks, shape = reduce(x.shape, [size], "add", is_ahead), replaced(x.shape, at, count)
-    found = reduce(
-        shape, [size], "add", lambda i, r: select(ranks[replaced(i, at, r[0])].equals(i[at]), lift(r[0], INT32), 0)
-    )
-    return [generate(shape, lambda i: x[*i[:at], found[i].to(INT64), *i[at + 1 :]], x.dtype), cast(found, INT64)]
+    node.require(minimum(count, x.shape[at] - count), "it asks for {} of {} elements", count, x.shape[at])
+    rows, window = x.shape[:at] + x.shape[at + 1 :], (x.shape[at],)
+    row = axes(rows)
+    picks = make(Pick(window, x[*row[:at], *axes(window, "r"), *row[at:]], bool(largest)), (*rows, count), INT32)
+    found = generate(replaced(x.shape, at, count), lambda i: picks[*i[:at], *i[at + 1 :], i[at]].to(INT64))
+    return [generate(found.shape, lambda i: x[*i[:at], found[i], *i[at + 1 :]], x.dtype), found]
 
 
-def _positions_of(node: Node, flags: Tensor) -> Tensor:
+def positions_of(node: Node, flags: Tensor) -> Tensor:
     """Where a vector is not zero: the n-th such place is found by bisection in the running count."""
     marks = cast(cast(flags, BOOL), INT32)
     (count,) = node.sizes(reduced(marks, [0], 1, PLANS["ReduceSum"]))
@@ -82,7 +73,7 @@ def _positions_of(node: Node, flags: Tensor) -> Tensor:
 
 @operator("NonZero")
 def non_zero(node: Node, x: Tensor) -> Tensor:
-    shape, places = x.shape or (1,), _positions_of(node, reshape(x, [x.size]))
+    shape, places = x.shape or (1,), positions_of(node, reshape(x, [x.size]))
 
     def coordinate(i: Shape) -> Scalar:
         found = lift(0, INT64)
@@ -96,7 +87,7 @@ def non_zero(node: Node, x: Tensor) -> Tensor:
 @operator("Compress")
 def compress(node: Node, x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor:
     x, at = (reshape(x, [x.size]), 0) if axis is None else (x, dimension(axis, x.rank))
-    places = _positions_of(node, slice_(node, condition, [0], [x.shape[at]]))
+    places = positions_of(node, slice_(node, condition, [0], [x.shape[at]]))
     return generate(replaced(x.shape, at, places.size), lambda i: x[*i[:at], places[i[at],], *i[at + 1 :]], x.dtype)
 
 

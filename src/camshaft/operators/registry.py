@@ -102,12 +102,6 @@ def _is_capped(size: Extent, others: list[Extent]) -> bool:
     return any(other in atom.args and all(a == other or at_most(2, a) for a in atom.args) for other in others)
 
 
-def affordable(comparisons: Extent) -> None:
-    """For operators whose work grows as a square. An open size gets the benefit of the doubt."""
-    if at_most(1 << 28, comparisons):
-        raise UnsupportedError("it is too large for a kernel that compares every pair")
-
-
 def dimension(axis: int, rank: int) -> int:
     if not -rank <= axis < rank:
         raise ModelError(f"axis {axis} does not exist in a tensor of rank {rank}")

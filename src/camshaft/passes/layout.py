@@ -10,9 +10,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from camshaft.graph.extents import Extent, Shape
+from camshaft.graph.functions import neutral
 from camshaft.graph.indexing import affine, axes, dense_strides, dot, replaced
-from camshaft.graph.primitives import Concat, Constant, Conv, Input, Map, MatMul, View
-from camshaft.graph.scalars import DType
+from camshaft.graph.primitives import Concat, Constant, Conv, Input, Map, MatMul, Scatter, View
+from camshaft.graph.scalars import DType, literal
 from camshaft.graph.tensor import Graph, Tensor
 from camshaft.passes.orders import Order, channels_last, fastest, preferred_orders
 
@@ -152,6 +153,12 @@ class _Planner:
         if isinstance(op, Input | Constant | Concat | View):
             writers[tensor] = [writer for source in tensor.inputs for writer in writers[source]]
             writers[tensor] += [self._copy(part, place, tensor.origins) for part, place in self.copies[tensor]]
+        elif isinstance(op, Scatter):
+            blank = Tensor(
+                Map(literal(neutral(op.stage.combine, tensor.dtype), tensor.dtype)), tensor.shape, tensor.dtype
+            )
+            op = dataclasses.replace(op, onto=self._run(blank, self.places[tensor], tensor.origins))
+            writers[tensor] = [self._run(Tensor(op, tensor.shape, tensor.dtype), self.places[tensor], tensor.origins)]
         else:
             writers[tensor] = [self._run(self._with_ready_operands(tensor), self.places[tensor], tensor.origins)]
 

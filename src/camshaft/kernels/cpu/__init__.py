@@ -1,7 +1,7 @@
 """Vector code for AVX-512, AVX2, SSE4 and NEON, through llvmlite."""
 
 from camshaft.kernels.backend import Backend
-from camshaft.kernels.cpu import compiler, direct, loops, recurrent, winograd
+from camshaft.kernels.cpu import compiler, direct, loops, picking, recurrent, scatter, winograd
 from camshaft.passes.layout import LayoutRules
 
 
@@ -11,7 +11,7 @@ def _pitch(length: int) -> int:
 
 
 BACKEND = Backend(
-    families=[winograd.offer, direct.offer, recurrent.offer, loops.offer],
+    families=[winograd.offer, direct.offer, recurrent.offer, picking.offer, scatter.offer, loops.offer],
     compile=compiler.compile_kernel,
     compiler_version=compiler.version,
     support=compiler.compile_pool,

@@ -1,9 +1,10 @@
 """Triton kernels for NVIDIA GPUs, compiled ahead of time."""
 
 from camshaft.kernels.backend import Backend
-from camshaft.kernels.cuda import attention, compiler, gemm, loops, recurrent, tma
+from camshaft.kernels.cuda import attention, compiler, gemm, loops, picking, recurrent, scatter, tma
 from camshaft.passes.attention import fuse_attention
 from camshaft.passes.layout import LayoutRules
+from camshaft.passes.ranking import merge_ranking
 
 
 def _pitch(length: int) -> int:
@@ -12,11 +13,11 @@ def _pitch(length: int) -> int:
 
 
 BACKEND = Backend(
-    families=[gemm.offer, tma.offer, attention.offer, recurrent.offer, loops.offer],
+    families=[gemm.offer, tma.offer, attention.offer, recurrent.offer, picking.offer, scatter.offer, loops.offer],
     compile=compiler.compile_kernel,
     compiler_version=compiler.version,
     layout=LayoutRules(_pitch, multiplies_rows_only=False),
-    rules=[fuse_attention],
+    rules=[fuse_attention, merge_ranking],
     precisions=("fp32", "tf32", "fp16"),
     overlaps_layers=True,
 )
