@@ -41,6 +41,8 @@ def lower(model: Model, inputs: Inputs) -> Scope:
                 f"the output {value.name!r} is no tensor of numbers; end the graph before it with outputs="
             )
         lowering.scope.outputs.append(result)
+    made = {value.name: lowering.values.get(value) for node in model.ir.graph for value in node.outputs if value.name}
+    lowering.scope.named = {name: result for name, result in made.items() if isinstance(result, Tensor)}
     return lowering.scope
 
 

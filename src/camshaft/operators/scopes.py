@@ -39,6 +39,7 @@ class Scope:
     hosts: list[HostOp] = field(default_factory=list)
     outputs: list[Tensor] = field(default_factory=list)
     requirements: list[Requirement] = field(default_factory=list)
+    named: dict[str, Tensor] = field(default_factory=dict)  # what the main graph's nodes make, by the model's names
 
 
 def new_sizes(shapes: Iterable[Iterable[Extent]], first: int) -> list[Size]:
