@@ -1,12 +1,8 @@
-"""Hands the nodes that have no kernel to ONNX Runtime, in as few pieces as possible.
-
-A piece takes in the nodes before it that only feed it, if they fell back too, or if they are so
-few that compiling them between two pieces would cost more than it saves.
-"""
+"""Hands some nodes to ONNX Runtime as one host step. `placement.py` chooses which go together."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -26,9 +22,10 @@ from camshaft.runtime.report import FallbackNode
 if TYPE_CHECKING:
     from camshaft.operators.lowering import Lowering
 
-SMALLEST_SEGMENT = 3  # nodes
 BETWEEN = "it lies between two nodes that have no kernel"
-HEAVY = frozenset({"Conv", "ConvTranspose", "MatMul", "Gemm", "LSTM", "GRU", "RNN", "Einsum", "If", "Loop", "Scan"})
+_TYPES = {f"tensor({ir.DataType.from_numpy(dtype).name.lower()})": dtype for dtype in SUPPORTED}
+
+KnownShapes = Mapping[ir.Value, Sequence[Extent | None]]
 
 
 class Foreign:
@@ -39,85 +36,81 @@ class Foreign:
 
 
 def fall_back(lowering: Lowering, node: ir.Node, opsets: Mapping[str, int]) -> list[Tensor | Foreign]:
-    nodes = list(dict.fromkeys(_piece(lowering, node)))
-    made = {value for each in nodes for value in each.outputs}
-    graph = onnx.GraphProto(name="fallback", node=[ir.serde.serialize_node(each) for each in nodes])
-    feeds: dict[str, Tensor] = {}
-    names: dict[Any, Extent] = {}  # of the open dimensions, which ONNX Runtime passes on
-    for value in dict.fromkeys(value for each in nodes for value in reads(each) if value not in made):
-        tensor = lowering.value(value)
-        if not isinstance(tensor, Tensor):
-            assert value.const_value is not None
-            graph.initializer.append(onnx.numpy_helper.from_array(lowering.model.array(value.const_value), value.name))
-        elif tensor.array is not None:
-            graph.initializer.append(onnx.numpy_helper.from_array(tensor.array, value.name))
-        else:
-            feeds[str(value.name)] = tensor
-            names |= {f"={extent}": extent for extent in tensor.shape}
-            shape = [extent if isinstance(extent, int) else f"={extent}" for extent in tensor.shape]
-            graph.input.append(
-                onnx.helper.make_tensor_value_info(
-                    str(value.name), onnx.helper.np_dtype_to_tensor_dtype(tensor.dtype), shape
-                )
-            )
-
-    wanted = [value for value in node.outputs if value.name]
-    session = _session(graph, wanted, opsets, lowering.model.ir.ir_version)[1]
-    first, results = len(lowering.inputs.sizes), dict[ir.Value, Tensor | Foreign]()
-    for value, found in zip(wanted, session.get_outputs(), strict=True):
-        dtype = _TYPES.get(found.type)
-        if dtype is None:
-            results[value] = Foreign(f"the type {found.type} is not supported")
-            continue
-        shape = found.shape or [None] * _rank(session, found.name, feeds, value)
-        results[value] = given(
-            [n if isinstance(n, int) else names.get(n) or lowering.inputs.new_size("?") for n in shape], dtype
-        )
-    if tensors := {value: result for value, result in results.items() if isinstance(result, Tensor)}:
-        work = Fallback(_session(graph, list(tensors), opsets, lowering.model.ir.ir_version)[0], tuple(feeds))
-        reasons = [FallbackNode(name_of(n), qualified(n), lowering.reasons.get(n, BETWEEN)) for n in nodes]
-        sizes = new_sizes((x.shape for x in tensors.values()), first)
-        lowering.scope.hosts.append(
-            HostOp(
-                f"{node.op_type} node {name_of(node)!r}",
-                work,
-                list(feeds.values()),
-                list(tensors.values()),
-                sizes,
-                (),
-                reasons,
-            )
-        )
+    results = fall_back_together(lowering, [node], [value for value in node.outputs if value.name], opsets, {})
     return [results.get(value) or Foreign("it has no name") for value in node.outputs]
 
 
-_TYPES = {f"tensor({ir.DataType.from_numpy(dtype).name.lower()})": dtype for dtype in SUPPORTED}
+def fall_back_together(
+    lowering: Lowering,
+    piece: Sequence[ir.Node],
+    wanted: Sequence[ir.Value],
+    opsets: Mapping[str, int],
+    known: KnownShapes,
+) -> dict[ir.Value, Tensor | Foreign]:
+    """`known` has what is certain about the results' shapes, should ONNX Runtime not infer as much."""
+    nodes, version = _with_foreign_sources(lowering, piece), lowering.model.ir.ir_version
+    graph, feeds = _graph_of(lowering, nodes)
+    extents = {_label(extent): extent for tensor in feeds.values() for extent in tensor.shape}
+    content, session = _session(graph, wanted, opsets, version)
+    first, results = len(lowering.inputs.sizes), dict[ir.Value, Tensor | Foreign]()
+    for value, found in zip(wanted, session.get_outputs(), strict=True):
+        if found.type not in _TYPES:
+            results[value] = Foreign(f"the type {found.type} is not supported")
+            continue
+        certain = known[value] if value in known else [None] * (len(found.shape) or _rank(session, feeds, value))
+        shape = []
+        for extent, inferred in zip(certain, found.shape or [None] * len(certain), strict=True):
+            if extent is None:
+                extent = inferred if isinstance(inferred, int) else extents.get(inferred)
+            shape.append(lowering.inputs.new_size("?") if extent is None else extent)
+        results[value] = given(shape, _TYPES[found.type])
+    if tensors := {value: result for value, result in results.items() if isinstance(result, Tensor)}:
+        if len(tensors) < len(wanted):
+            content = _session(graph, list(tensors), opsets, version)[0]
+        host = HostOp(span_of(nodes), Fallback(content, tuple(feeds)), list(feeds.values()), list(tensors.values()))
+        host.sizes = new_sizes((x.shape for x in tensors.values()), first)
+        host.fallbacks = [FallbackNode(name_of(n), qualified(n), lowering.reasons.get(n, BETWEEN)) for n in nodes]
+        lowering.scope.hosts.append(host)
+    return results
 
 
-def _piece(lowering: Lowering, node: ir.Node) -> Iterator[ir.Node]:
-    """In an order in which they can run."""
-    for value in reads(node):
-        producer = value.producer()
-        if producer and (isinstance(lowering.value(value), Foreign) or _joins(lowering, producer, SMALLEST_SEGMENT)):
-            yield from _piece(lowering, producer)
-    yield node
+def _with_foreign_sources(lowering: Lowering, piece: Sequence[ir.Node]) -> list[ir.Node]:
+    """A foreign value cannot be passed in, so the nodes that make it come along, each before its readers."""
+    done, pending = dict[ir.Node, None](), list(reversed(piece))
+    while pending:
+        foreign = [value for value in reads(pending[-1]) if isinstance(lowering.value(value), Foreign)]
+        makers = [maker for value in foreign if (maker := value.producer()) and maker not in done]
+        if makers:
+            pending += makers
+        else:
+            done[pending.pop()] = None
+    return list(done)
 
 
-def _joins(lowering: Lowering, node: ir.Node, room: int) -> bool:
-    is_private = len(node.successors()) == 1 and not any(value.is_graph_output() for value in node.outputs)
-    if not is_private or node.graph is not node.successors()[0].graph:
-        return False
-    if node in lowering.reasons:
-        return True
-    return (
-        room > 1
-        and node.op_type not in HEAVY
-        and any(_joins(lowering, before, room - 1) for before in node.predecessors())
-    )
+def _label(extent: Extent) -> int | str:
+    """An open dimension has a name, which ONNX Runtime passes on to the results."""
+    return extent if isinstance(extent, int) else f"={extent}"
+
+
+def _graph_of(lowering: Lowering, nodes: Sequence[ir.Node]) -> tuple[onnx.GraphProto, dict[str, Tensor]]:
+    """With the constants inside it, and with the tensors that it must be fed."""
+    graph = onnx.GraphProto(name="fallback", node=[ir.serde.serialize_node(node) for node in nodes])
+    made, feeds = {value for node in nodes for value in node.outputs}, dict[str, Tensor]()
+    for value in dict.fromkeys(value for node in nodes for value in reads(node) if value not in made):
+        tensor, name = lowering.value(value), str(value.name)
+        if not isinstance(tensor, Tensor):
+            assert value.const_value is not None
+            graph.initializer.append(onnx.numpy_helper.from_array(lowering.model.array(value.const_value), name))
+        elif tensor.array is not None:
+            graph.initializer.append(onnx.numpy_helper.from_array(tensor.array, name))
+        else:
+            feeds[name], kind = tensor, onnx.helper.np_dtype_to_tensor_dtype(tensor.dtype)
+            graph.input.append(onnx.helper.make_tensor_value_info(name, kind, list(map(_label, tensor.shape))))
+    return graph, feeds
 
 
 def _session(
-    graph: onnx.GraphProto, outputs: list[ir.Value], opsets: Mapping[str, int], version: int
+    graph: onnx.GraphProto, outputs: Sequence[ir.Value], opsets: Mapping[str, int], version: int
 ) -> tuple[bytes, Any]:
     del graph.output[:]
     graph.output.extend(onnx.ValueInfoProto(name=value.name) for value in outputs)
@@ -129,7 +122,7 @@ def _session(
         raise UnsupportedError(f"ONNX Runtime cannot run it either ({str(error).strip()[-160:]})") from error
 
 
-def _rank(session: Any, name: str, feeds: Mapping[str, Tensor], value: ir.Value) -> int:
+def _rank(session: Any, feeds: Mapping[str, Tensor], value: ir.Value) -> int:
     """ONNX Runtime describes a scalar and an unknown rank alike, so the piece is tried."""
     for side, fill in (1, 1), (16, 1), (1, 0):
         trial = {
@@ -137,9 +130,15 @@ def _rank(session: Any, name: str, feeds: Mapping[str, Tensor], value: ir.Value)
             for key, x in feeds.items()
         }
         try:
-            return int(session.run([name], trial)[0].ndim)
+            return int(session.run([value.name], trial)[0].ndim)
         except Exception:  # these inputs do not suit it
             continue
     if value.shape is None:
         raise UnsupportedError("the rank of its result is not known")
     return len(value.shape)
+
+
+def span_of(nodes: Sequence[ir.Node]) -> str:
+    """What the step that runs them is called."""
+    more = f" and {len(nodes) - 1} more" if len(nodes) > 1 else ""
+    return f"{nodes[0].op_type} node {name_of(nodes[0])!r}{more}"

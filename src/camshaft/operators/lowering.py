@@ -19,6 +19,7 @@ from camshaft.operators.expansion import expansion_of, schema_of
 from camshaft.operators.fallback import Foreign, fall_back
 from camshaft.operators.inputs import Inputs
 from camshaft.operators.naming import name_of, needed, qualified, reads
+from camshaft.operators.placement import lower_in_pieces
 from camshaft.operators.registry import OPERATORS, Node
 from camshaft.operators.scopes import Scope, given
 from camshaft.operators.types import dtype_of
@@ -28,8 +29,9 @@ from camshaft.runtime.report import FallbackNode
 Lowered = Tensor | Foreign | None  # None follows a node that nothing can run
 
 
-def lower(model: Model, inputs: Inputs) -> Scope:
+def lower(model: Model, inputs: Inputs, cpu_nodes: frozenset[ir.Node] = frozenset()) -> Scope:
     lowering = Lowering(model, inputs)
+    lowering.cpu_nodes = cpu_nodes
     results = lowering.run()
     if lowering.refused:
         raise UnsupportedError(
@@ -63,6 +65,7 @@ class Lowering:
         self.values: dict[ir.Value, Lowered] = {}
         self.reasons: dict[ir.Node, str] = {}  # why a node has no kernel
         self.refused: dict[ir.Node, str] = {}  # why ONNX Runtime cannot stand in either
+        self.cpu_nodes: frozenset[ir.Node] = frozenset()  # that an engine for a GPU is to run on the CPU
         self._outer: Lowering | None = None
         self._captured: dict[Tensor, Tensor] = {}
         self._expanding: ir.Node | None = None  # the node whose function body is being lowered
@@ -90,9 +93,11 @@ class Lowering:
     def graph(self, graph: ir.Graph | ir.Function, arguments: Sequence[Lowered]) -> list[Lowered]:
         """Lowers what the outputs need."""
         self.values.update(zip(graph.inputs, arguments, strict=False))
-        for node in needed(graph):
-            self.values.update(zip(node.outputs, self._node(node), strict=False))
+        lower_in_pieces(self, needed(graph), graph.outputs)
         return [self.value(value) for value in graph.outputs]
+
+    def node(self, node: ir.Node) -> None:
+        self.values.update(zip(node.outputs, self._node(node), strict=False))
 
     def tensors_of(self, graph: ir.Graph | ir.Function, arguments: Sequence[Lowered]) -> list[Tensor]:
         results = self.graph(graph, arguments)

@@ -8,9 +8,9 @@ import numpy as np
 
 from camshaft.errors import InputError
 from camshaft.graph.extents import LARGEST_SIZE, Size, as_atom, evaluate
-from camshaft.runtime.device import Device
+from camshaft.runtime.device import Device, open_device
 from camshaft.runtime.onnx_runtime import open_session
-from camshaft.runtime.program import Body, Branch, Fallback, HostStep, Loop, Measure, Port, Refusal, Segment
+from camshaft.runtime.program import Body, Branch, Fallback, HostStep, Loop, Measure, OnCpu, Port, Refusal, Segment
 from camshaft.runtime.segment import LoadedSegment, Sizes
 
 
@@ -56,6 +56,9 @@ def _receive(ports: Sequence[Port], arrays: Sequence[Any], values: dict[str, Any
 
 class LoadedHostStep:
     def __init__(self, step: HostStep, device: Device) -> None:
+        if isinstance(step.work, OnCpu):
+            device = open_device("cpu")
+            device.install(step.work.support)
         self.step, self._bodies = step, [LoadedBody(body, device) for body in step.bodies]
         if isinstance(step.work, Fallback):
             self._session = open_session(
@@ -77,6 +80,8 @@ class LoadedHostStep:
                 results = self._bodies[0 if arguments[0].item() else 1](arguments[1:], sizes)
             case Loop(carried):
                 results = self._loop(carried, arguments, sizes)
+            case OnCpu():
+                results = self._bodies[0](arguments, sizes)
             case Refusal(reason):
                 raise InputError(f"these inputs take a branch that cannot run at their shapes: {reason}")
         _receive(self.step.outputs, results, values, sizes)
