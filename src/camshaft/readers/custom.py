@@ -13,7 +13,8 @@ from onnx_ir.passes.common import NameFixPass
 
 from camshaft.errors import OptionError
 from camshaft.readers.emitter import OPSET, Emitter
-from camshaft.readers.emitter.finishing import bodies, constants_of, tensor_of
+from camshaft.readers.emitter.finishing import constants_of, tensor_of
+from camshaft.readers.emitter.pruning import bodies
 from camshaft.readers.model import Model
 
 Custom = Mapping[str, Callable[..., Any]]

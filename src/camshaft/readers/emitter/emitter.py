@@ -16,8 +16,8 @@ from camshaft.readers.emitter.value import Dimension, Size, Value, common_dimens
 from camshaft.readers.model import Model
 
 OPSET = 18
-MOST_NODES = 1_000_000
-SOURCE, SOURCE_TYPE = "camshaft.source", "camshaft.source_type"  # keys of a node's metadata
+MOST_TENSORS = 2_000_000
+SOURCE, SOURCE_TYPE = "layer", "layer_class"  # keys of a node's metadata
 
 # From a turn's number and the state to: whether to go on (None for always), the new state, and what to stack.
 Turn = Callable[..., tuple[Any, Sequence[Any], Sequence[Value]]]
@@ -82,10 +82,7 @@ class Emitter:
         if isinstance(given, Value):
             return given
         if isinstance(given, ir.Value):  # of a graph that was read
-            own = self._new_value("Identity")
-            own.type, own.shape = given.type, None if given.shape is None else given.shape.copy()
-            self._append("Identity", [given], [], [own])
-            return own
+            return self.copy(given)
         if not isinstance(given, list | tuple) or not any(isinstance(x, Value) for x in given):
             return self.constant(given, element)
         element = element or next(x.element for x in given if isinstance(x, Value))
@@ -112,6 +109,24 @@ class Emitter:
         finally:
             self._source = before
 
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[list[ir.Node]]:
+        """Collects the nodes added meanwhile, for the body of an If or a Loop, or to be dropped."""
+        outer, self.nodes = self.nodes, []
+        try:
+            yield self.nodes
+        finally:
+            self.nodes = outer
+
+    def subgraph(self, arguments: Sequence[Value], nodes: Sequence[ir.Node], results: Sequence[Any]) -> ir.Graph:
+        with self.aside() as copies:
+            outputs = [self.copy(x) for x in results]
+        return ir.Graph(arguments, outputs, nodes=[*nodes, *copies], name="body")
+
+    def argument(self, element: Any, dimensions: Sequence[Dimension] | None) -> Value:
+        """An input of a subgraph."""
+        return self._new_value("state").declare(element, dimensions)
+
     def branch(
         self, condition: Any, then: Callable[[], Sequence[Any]], otherwise: Callable[[], Sequence[Any]]
     ) -> list[Value]:
@@ -119,14 +134,19 @@ class Emitter:
         condition = self.value(condition)
         if condition.array is not None:
             return [self.value(x) for x in (then if condition.array.item() else otherwise)()]
-        first, second = self._subgraph([], then), self._subgraph([], otherwise)
-        if [x.dtype for x in first.outputs] != [x.dtype for x in second.outputs]:
+        sides = []
+        for build in then, otherwise:
+            with self.aside() as nodes:
+                sides.append(self.subgraph([], nodes, build()))
+        return self.branch_between(condition, *sides)
+
+    def branch_between(self, condition: Value, then: ir.Graph, otherwise: ir.Graph) -> list[Value]:
+        if [x.dtype for x in then.outputs] != [x.dtype for x in otherwise.outputs]:
             raise ModelError("its two branches give results of different types")
-        pairs: Any = zip(first.outputs, second.outputs, strict=True)
+        pairs: Any = zip(then.outputs, otherwise.outputs, strict=True)
         results = [self._new_value("If").declare(a.element, common_dimensions(a, b)) for a, b in pairs]
-        if results:
-            bodies = [ir.AttrGraph("then_branch", first), ir.AttrGraph("else_branch", second)]
-            self._append("If", [condition], bodies, results)
+        bodies = [ir.AttrGraph("then_branch", then), ir.AttrGraph("else_branch", otherwise)]
+        self._append("If", [condition], bodies, results)
         return results
 
     def loop(self, count: Any, condition: Any, state: Sequence[Any], turn: Turn) -> list[Value]:
@@ -135,37 +155,36 @@ class Emitter:
         `turn` is called again for as long as it changes a size of the state that was taken to be fixed.
         """
         state = [self.value(x) for x in state]
-        carried = [self._like(x) for x in state]
+        shapes = [common_dimensions(x, x) for x in state]
         while True:
-            arguments = [
-                self._new_value("turn").declare("i8", []),
-                self._new_value("goes_on").declare(bool, []),
-                *carried,
-            ]
-            body = self._subgraph(arguments, functools.partial(self._turn, turn, *arguments))
-            after: Any = list(body.outputs)[1:]
-            if [x.dtype for x in after[: len(state)]] != [x.dtype for x in state]:
-                raise ModelError("a turn of its loop changes the type of a variable")
-            merged = [
-                self._like(a).declare(a.element, common_dimensions(a, b)) for a, b in zip(carried, after, strict=False)
-            ]
-            if all(
-                a.shape is None or (b.shape is not None and a.dimensions == b.dimensions)
-                for a, b in zip(carried, merged, strict=True)
-            ):
-                break
-            carried = merged
-        count = None if count is None else self.cast(count, "i8")
-        length = count.array.item() if count is not None and count.array is not None and condition is None else None
-        stacks = [
-            self._new_value("Loop").declare(
-                x.element, None if x.shape is None else [length and max(length, 0), *x.dimensions]
+            number, goes_on = self.argument(np.int64, []), self.argument(bool, [])
+            carried = [self.argument(x.element, shape) for x, shape in zip(state, shapes, strict=True)]
+            with self.aside() as nodes:
+                again, after, stacked = turn(number, *carried)
+                after = [self.value(x) for x in after]
+            before, shapes = shapes, [common_dimensions(*pair) for pair in zip(carried, after, strict=True)]
+            if shapes == before:
+                results = [goes_on if again is None else again, *after, *stacked]
+                return self.loop_over(
+                    count, condition, state, self.subgraph([number, goes_on, *carried], nodes, results)
+                )
+
+    def loop_over(self, count: Any, condition: Any, state: Sequence[Value], body: ir.Graph) -> list[Value]:
+        """The shapes of the body's arguments must hold for every turn."""
+        after: Any = list(body.outputs)[1:]
+        if [x.dtype for x in after[: len(state)]] != [x.dtype for x in state]:
+            raise ModelError("a turn of its loop changes the type of a variable")
+        count = None if count is None else self.cast(count, np.int64)
+        is_fixed = count is not None and count.array is not None and condition is None
+        length = max(count.array.item(), 0) if is_fixed else None
+        results = [self._like(x, "Loop") for x in body.inputs[2:]]
+        for x in after[len(state) :]:
+            results.append(
+                self._new_value("Loop").declare(x.element, None if x.shape is None else [length, *x.dimensions])
             )
-            for x in after[len(state) :]
-        ]
         inputs = [count, self.value(True if condition is None else condition), *state]
-        self._append("Loop", inputs, [ir.AttrGraph("body", body)], [*merged, *stacks])
-        return [*merged, *stacks]
+        self._append("Loop", inputs, [ir.AttrGraph("body", body)], results)
+        return results
 
     def finish(self, outputs: Mapping[str, Any], name: str) -> Model:
         """The model, with only the nodes that its outputs need. `name` is that of the file that was read."""
@@ -175,34 +194,22 @@ class Emitter:
         graph = ir.Graph(self.inputs, results, nodes=self.nodes, opset_imports={"": self.opset}, name="main")
         return finished(graph, name)
 
-    def _turn(self, turn: Turn, number: Value, goes_on: Value, *state: Value) -> list[Any]:
-        condition, new_state, stacked = turn(number, *state)
-        return [goes_on if condition is None else condition, *new_state, *stacked]
-
-    def _subgraph(self, arguments: list[Value], build: Callable[[], Sequence[Any]]) -> ir.Graph:
-        outer, self.nodes = self.nodes, []
-        try:
-            results = [self.copy(x) for x in build()]
-            return ir.Graph(arguments, results, nodes=self.nodes, name="body")
-        finally:
-            self.nodes = outer
-
     def copy(self, x: Any) -> Value:
-        """Each result of a graph must come from a node of its own."""
-        x = self.value(x)
-        copy = self._like(x)
+        """An Identity that is never folded: each result of a graph must come from a node of its own."""
+        x = x if isinstance(x, ir.Value) else self.value(x)
+        copy = self._like(x, "Identity")
         self._append("Identity", [x], [], [copy])
         return copy
 
-    def _like(self, x: Value) -> Value:
-        value = self._new_value("Identity")
+    def _like(self, x: ir.Value, kind: str) -> Value:
+        value = self._new_value(kind)
         value.type, value.shape = x.type, None if x.shape is None else x.shape.copy()
         return value
 
     def _new_value(self, kind: str) -> Value:
         self._count += 1
-        if self._count > 4 * MOST_NODES:
-            raise ModelError(f"the model comes to more than {MOST_NODES:,} nodes, which is camshaft's limit")
+        if self._count > MOST_TENSORS:
+            raise ModelError(f"the model comes to more than {MOST_TENSORS:,} tensors, which is camshaft's limit")
         value = Value(self)
         value.name = f"{self._source[0]}/{kind}" if self._source[0] else kind
         return value

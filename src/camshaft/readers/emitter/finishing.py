@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 import onnx_ir as ir
 
+from camshaft.readers.emitter.pruning import prune
 from camshaft.readers.emitter.value import Value
 from camshaft.readers.model import Model
 from camshaft.runtime.source import ModelSource
@@ -31,7 +32,7 @@ class Names:
 
 
 def finished(graph: ir.Graph, name: str) -> Model:
-    _prune(graph)
+    prune(graph)
     ports = [*graph.inputs, *graph.outputs]
     names, node_names, constants = Names(), Names(), constants_of(graph.all_nodes())
     inner = [x for body in graph.subgraphs() for x in body.inputs]
@@ -45,9 +46,9 @@ def finished(graph: ir.Graph, name: str) -> Model:
         graph.register_initializer(value)
     if sum(value.array.nbytes for value in constants if value.array is not None) > MOST_INLINE_BYTES:
         source.external[WEIGHTS] = _moved_out(constants)
-    model = Model(ir.Model(graph, ir_version=IR_VERSION, producer_name="camshaft"), source)
-    source.onnx = memoryview(model.serialized())
-    return model
+    proto = ir.to_proto(ir.Model(graph, ir_version=IR_VERSION, producer_name="camshaft"))
+    source.onnx = memoryview(proto.SerializeToString())
+    return Model(ir.from_proto(proto), source)  # afresh, since dropped nodes still count as uses of the values here
 
 
 def constants_of(nodes: Iterable[ir.Node]) -> list[Value]:
@@ -61,45 +62,6 @@ def tensor_of(value: Value) -> ir.TensorProtocol:
         texts = [text.encode() if isinstance(text, str) else bytes(text) for text in value.array.flat]
         return ir.StringTensor(texts, shape=ir.Shape(value.array.shape), name=value.name)
     return ir.Tensor(np.asarray(value.array, order="C"), name=value.name)
-
-
-def _prune(graph: ir.Graph) -> None:
-    """Drops unused nodes, and lets the node that makes a result stand in for the Identity after it."""
-    needed = set[ir.Value | None]()
-
-    def sweep(body: ir.Graph) -> None:
-        needed.update(body.outputs)
-        for node in reversed(body):
-            if needed.isdisjoint(node.outputs):
-                for inner in bodies(node):
-                    for dead in inner.all_nodes():
-                        _detach(dead)
-                _detach(node)
-                body.remove(node)
-                continue
-            needed.update(node.inputs)
-            for inner in bodies(node):
-                sweep(inner)
-
-    sweep(graph)
-    for body in [graph, *graph.subgraphs()]:
-        for at, result in enumerate(body.outputs):
-            copy = result.producer()
-            assert copy is not None
-            (made,) = copy.inputs
-            if made and (maker := made.producer()) and maker.graph is body and not made.is_graph_output():
-                body.outputs[at], made.name = made, result.name
-                _detach(copy)
-                body.remove(copy)
-
-
-def bodies(node: ir.Node) -> list[ir.Graph]:
-    return [a.value for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
-
-
-def _detach(node: ir.Node) -> None:
-    for at in range(len(node.inputs)):
-        node.replace_input_with(at, None)
 
 
 def _moved_out(constants: list[Value]) -> memoryview:
