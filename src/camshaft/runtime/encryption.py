@@ -16,7 +16,7 @@ from typing import Any, Literal, TypeAlias
 
 import xxhash
 
-from camshaft.errors import CamshaftError as EncryptionError
+from camshaft.errors import EncryptionError
 
 MAGIC = b"CAMCRYPT"
 VERSION = 1

@@ -1,0 +1,106 @@
+"""Runs an engine on each file in a folder, and writes an `.npz` of outputs for each."""
+
+import collections
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeAlias
+
+from camshaft.builder.progress import Progress
+from camshaft.errors import CamshaftError, OptionError
+from camshaft.runtime.cpu.targets import usable_cores
+from camshaft.runtime.data import ImageRecipe, read_sample, sample_files
+from camshaft.runtime.engine import Engine
+from camshaft.tools.batching import Arrays, Batcher, Outcome
+from camshaft.tools.classes import top_classes
+from camshaft.tools.inputs import write_archive
+
+# Takes batches of files, and gives each file with its outcome, in any order.
+Runner: TypeAlias = Callable[[Sequence[Sequence[Path]]], Iterable[tuple[Path, Outcome]]]
+
+
+@dataclass
+class FolderReport:
+    output: str
+    written: int = 0
+    failed: dict[str, str] = field(default_factory=dict)  # why, for each file
+    classes: dict[str, list[list[tuple[str, float]]]] = field(default_factory=dict)
+
+
+class FileRunner:
+    """Reads files and runs them in this process."""
+
+    def __init__(self, engine: Engine, recipe: ImageRecipe, readers: int | None = None) -> None:
+        self._infos, self._batcher, self._recipe = engine.inputs, Batcher(engine), recipe
+        self._readers = readers or usable_cores()
+
+    def __call__(self, batches: Sequence[Sequence[Path]]) -> Iterator[tuple[Path, Outcome]]:
+        with ThreadPoolExecutor(self._readers) as threads:
+            for batch in batches:
+                read = dict(zip(batch, threads.map(self._read, batch), strict=True))
+                good = {path: inputs for path, inputs in read.items() if isinstance(inputs, dict)}
+                yield from (read | dict(zip(good, self._batcher.run(list(good.values())), strict=True))).items()
+
+    def _read(self, path: Path) -> Outcome:
+        try:
+            return read_sample(path, self._infos, self._recipe)
+        except CamshaftError as error:
+            return error
+
+
+def run_folder(
+    runner: Runner,
+    folder: Path,
+    output: Path,
+    batch_size: int,
+    labels: list[str] | None,
+    top: int,
+    progress: Progress,
+    on_failure: Callable[[Path, CamshaftError], None],
+) -> FolderReport:
+    """Only this process writes, so a runner may lose a worker and do a batch twice."""
+    targets, report = _targets(folder, output), FolderReport(str(output))
+    files = [path.absolute() for path in targets]
+    waiting = dict(zip(files, targets, strict=True))
+    progress.begin("Running", len(files))
+    for done, outcome in runner([files[at : at + batch_size] for at in range(0, len(files), batch_size)]):
+        if (path := waiting.pop(done, None)) is None:
+            continue
+        if isinstance(outcome, CamshaftError):
+            report.failed[str(path)] = str(outcome)
+            on_failure(path, outcome)
+        else:
+            if labels is not None:
+                report.classes[str(path)] = top_classes(outcome, labels, top)
+            _write(targets[path], outcome)
+            report.written += 1
+        progress.advance()
+    if waiting:
+        raise CamshaftError(f"no result came back for {len(waiting):,} files, such as {min(waiting)}; run it again")
+    report.failed, report.classes = dict(sorted(report.failed.items())), dict(sorted(report.classes.items()))
+    return report
+
+
+def _targets(folder: Path, output: Path) -> dict[Path, Path]:
+    """Where each file's outputs go: `cats/a.png` to `cats/a.npz`, or to `cats/a.png.npz` beside an `a.jpg`."""
+    if folder.resolve() == output.resolve():
+        raise OptionError(f"the outputs cannot go into {folder}, among the inputs; choose another folder")
+    if output.exists() and not output.is_dir():
+        raise OptionError(f"{output} is a file, but the outputs of a folder go into a folder; choose another name")
+    files = [path.relative_to(folder) for path in sample_files(folder, besides=output)]
+    uses = collections.Counter(name for path in files for name in {path.with_suffix(""), path})
+    stems = {path: path.with_suffix("") if uses[path.with_suffix("")] == 1 else path for path in files}
+    targets = {folder / path: output / f"{stem}.npz" for path, stem in stems.items()}
+    if clashes := set(map(os.path.realpath, targets)) & set(map(os.path.realpath, targets.values())):
+        raise OptionError(f"an output would replace the input {min(clashes)}; choose another folder")
+    return targets
+
+
+def _write(path: Path, outputs: Arrays) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise CamshaftError(f"cannot make the folder {path.parent}: {error.strerror}; choose another place") from None
+    write_archive(path, outputs)
