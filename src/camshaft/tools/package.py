@@ -1,0 +1,111 @@
+"""Adds an engine to a Triton Inference Server model repository, as a model's next version."""
+
+import dataclasses
+import re
+import shutil
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+
+from camshaft.errors import EngineFileError, OptionError
+from camshaft.graph.extents import LARGEST_SIZE
+from camshaft.runtime import engine_file
+from camshaft.runtime.encryption import GivenKey, find_key
+from camshaft.runtime.program import Program
+from camshaft.tools.batching import batch_range
+from camshaft.tools.folders import atomic_folder
+from camshaft.tools.triton_config import Config, Tensor, read_config
+
+OPEN_BATCH = 32  # the largest batch of an engine that sets no bound
+QUEUE_DELAY = 1000  # microseconds
+
+
+@dataclass(frozen=True)
+class Settings:
+    """None keeps what the model's config says, or takes the default."""
+
+    max_batch: int | None = None
+    queue_delay: int | None = None
+    instances: int | None = None
+    device: str = "auto"
+
+
+@dataclass(frozen=True)
+class Packaged:
+    model: str
+    version: int
+    versions: list[int]
+    folder: str
+    encrypted: bool
+    config: Config
+
+
+def add_version(
+    engine: Path, repository: Path, name: str | None, version: int | None, settings: Settings, key: GivenKey = None
+) -> Packaged:
+    name = _model_name(name, engine, repository)
+    model, found_key = repository / name, find_key(key)
+    with warnings.catch_warnings(action="ignore"):  # a plain engine with a key is about to be encrypted
+        stored = engine_file.read(engine, found_key or False)
+    if stored.compiled is None:
+        raise EngineFileError(f"{engine} was built by another version; load and save it to rebuild it")
+    versions = sorted(int(entry.name) for entry in model.glob("*") if entry.name.isdecimal())
+    if version in versions:
+        raise OptionError(f"{model} already has a version {version}; leave out --version to add the next")
+    version = version or max(versions, default=0) + 1
+
+    config_path = model / "config.pbtxt"
+    old = read_config(config_path) if config_path.exists() else None
+    config = _configure(stored.compiled[0], stored.device_kind, settings, old)
+    if old and versions and config.interface != old.interface:
+        raise OptionError(
+            f"the inputs, outputs or batching of {engine} differ from those in {config_path}, "
+            "which its older versions need; package it under another --name"
+        )
+    with atomic_folder(model) as staging:
+        (folder := staging / str(version)).mkdir()
+        shutil.copyfile(Path(__file__).with_name("triton_model.py"), folder / "model.py")
+        if found_key and not stored.key:
+            engine_file.write(folder / "model.engine", dataclasses.replace(stored, key=found_key))
+        else:
+            shutil.copyfile(engine, folder / "model.engine")
+        if config != old:
+            (staging / config_path.name).write_text(config.text(name), encoding="utf-8")
+    if old and config != old:
+        warnings.warn(f"{config_path} was written anew, without any edits that it had", stacklevel=2)
+    return Packaged(name, version, sorted([*versions, version]), str(model), found_key is not None, config)
+
+
+def _model_name(asked: str | None, engine: Path, repository: Path) -> str:
+    """The Python backend passes the name and the path through a shell, unquoted, and hangs if that splits them."""
+    name = re.sub(r"[^\w.-]", "_", engine.stem) if asked is None else asked
+    if not re.fullmatch(r"\w[\w.-]*", name):
+        raise OptionError(f"{name!r} cannot be a model's name; give one of letters, digits, _, . and - with --name")
+    if re.search(r"[^\w./@%+=:,-]", str(repository)):
+        message = f"Triton cannot serve from a path like {str(repository)!r}; link or mount it at a plainer one"
+        warnings.warn(message, stacklevel=3)
+    return name
+
+
+def _configure(program: Program, device_kind: str, settings: Settings, old: Config | None) -> Config:
+    max_batch = _max_batch(program, settings.max_batch, old)
+    inputs, outputs = (
+        tuple(Tensor.of(program.describe(port), batched=max_batch > 0) for port in ports)
+        for ports in (program.inputs, program.outputs)
+    )
+    kinds = {"cpu": "KIND_CPU", "cuda": "KIND_GPU"}
+    usual = old or Config((), (), 0, QUEUE_DELAY, 1, kinds[device_kind])
+    delay = usual.queue_delay if settings.queue_delay is None else settings.queue_delay
+    kind = kinds.get(settings.device, usual.kind)
+    return Config(inputs, outputs, max_batch, delay if max_batch else 0, settings.instances or usual.instances, kind)
+
+
+def _max_batch(program: Program, asked: int | None, old: Config | None) -> int:
+    rows = batch_range(program)
+    largest = rows[-1] if rows and len(rows) > 1 else 0
+    if asked is None:
+        return min(largest, old.max_batch if old else OPEN_BATCH if largest == LARGEST_SIZE else largest)
+    if asked > largest:
+        has = f"takes batches of at most {largest}" if largest else "has no open batch dimension"
+        raise OptionError(f"--max-batch is {asked}, but the engine {has}; build it with a range, as 1..{asked}x...")
+    return asked

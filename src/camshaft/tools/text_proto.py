@@ -1,0 +1,66 @@
+"""Reads the fields that we need from protobuf's text format, and skips all others."""
+
+import codecs
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
+
+from camshaft.errors import OptionError
+
+LARGEST_FILE = 1 << 22  # bytes
+
+# Each field's type: one of those below, a tuple of an enumeration's names, a schema, or a list of one if repeated.
+Schema: TypeAlias = Mapping[str, Any]
+_Field = descriptor_pb2.FieldDescriptorProto
+_TYPES = {str: _Field.TYPE_STRING, int: _Field.TYPE_INT64, float: _Field.TYPE_DOUBLE, bool: _Field.TYPE_BOOL}
+
+
+def read_text_proto(path: Path, schema: Schema) -> Any:
+    """A protobuf message. Of a field that is given twice, the last value counts."""
+    file = descriptor_pb2.FileDescriptorProto(name="schema", syntax="proto2")
+    _describe(file.message_type.add(name="File"), schema)
+    described = descriptor_pool.DescriptorPool().AddSerializedFile(file.SerializeToString())
+    message = message_factory.GetMessageClass(described.message_types_by_name["File"])()
+    try:
+        return text_format.Merge(_text_of(path), message, allow_unknown_field=True)
+    except RecursionError:
+        raise OptionError(f"{path} is nested too deeply; check its braces") from None
+    except text_format.ParseError as error:
+        raise OptionError(f"{path} is not protobuf text: {str(error)[:300]!r}; correct it there") from None
+
+
+def quoted(text: str) -> str:
+    return f'"{text_format.text_encoding.CEscape(text.encode(), False)}"'
+
+
+def _describe(message: Any, schema: Schema) -> None:
+    for number, (name, kind) in enumerate(schema.items(), 1):
+        field = message.field.add(name=name, number=number, label=_Field.LABEL_OPTIONAL)
+        if isinstance(kind, list):
+            field.label, (kind,) = _Field.LABEL_REPEATED, kind
+        if isinstance(kind, Mapping):
+            field.type, field.type_name = _Field.TYPE_MESSAGE, name.title()
+            _describe(message.nested_type.add(name=field.type_name), kind)
+        elif isinstance(kind, tuple):
+            field.type, field.type_name = _Field.TYPE_ENUM, name.title()
+            values = message.enum_type.add(name=field.type_name).value
+            for value, label in enumerate(kind):
+                values.add(name=label, number=value)
+        else:
+            field.type = _TYPES[kind]
+
+
+def _text_of(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            content = file.read(LARGEST_FILE + 1)
+        if len(content) > LARGEST_FILE:
+            raise OptionError(f"{path} is larger than {LARGEST_FILE >> 20} MiB; check that it is the right file")
+        is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return "\n".join(content.decode("utf-16" if is_wide else "utf-8-sig").splitlines())
+    except OSError as error:
+        raise OptionError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeError:
+        raise OptionError(f"{path} is not UTF-8 text; save it as such") from None

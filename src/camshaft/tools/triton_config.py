@@ -1,0 +1,82 @@
+"""Triton Inference Server's `config.pbtxt`, as far as an engine decides it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from camshaft.runtime.program import TensorInfo
+from camshaft.tools.text_proto import quoted, read_text_proto
+
+_NUMBERS = ["uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"]
+TYPES = {np.dtype(name): f"TYPE_{name.upper()}" for name in ["bool", *_NUMBERS]}
+TYPES |= {np.dtype(f"float{bits}"): f"TYPE_FP{bits}" for bits in (16, 32, 64)}
+_TYPE_NAMES = ("TYPE_INVALID", *TYPES.values(), "TYPE_STRING", "TYPE_BF16")
+_KINDS = ("KIND_AUTO", "KIND_GPU", "KIND_CPU", "KIND_MODEL")
+_TENSOR = {"name": str, "data_type": _TYPE_NAMES, "dims": [int]}
+_SCHEMA = {
+    "max_batch_size": int,
+    "input": [_TENSOR],
+    "output": [_TENSOR],
+    "dynamic_batching": {"max_queue_delay_microseconds": int},
+    "instance_group": [{"count": int, "kind": _KINDS}],
+}
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    data_type: str
+    dims: tuple[int, ...]
+
+    @classmethod
+    def of(cls, info: TensorInfo, batched: bool) -> "Tensor":
+        """Triton leaves the batch out, and has no scalars."""
+        dims = tuple(size if isinstance(size, int) else -1 for size in info.shape[batched:])
+        return cls(info.name, TYPES[info.dtype], dims or (1,))
+
+    def __str__(self) -> str:
+        return f"{{ name: {quoted(self.name)} data_type: {self.data_type} dims: {list(self.dims)} }}"
+
+
+@dataclass(frozen=True)
+class Config:
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    max_batch: int  # 0: requests are not batched, and shapes are whole
+    queue_delay: int  # microseconds
+    instances: int
+    kind: str
+
+    @property
+    def interface(self) -> tuple[object, ...]:
+        """What a client relies on, and so all versions of a model share."""
+        return set(self.inputs), set(self.outputs), self.max_batch > 0
+
+    def text(self, name: str) -> str:
+        batching = f"dynamic_batching {{ max_queue_delay_microseconds: {self.queue_delay} }}"
+        lines = [
+            f"name: {quoted(name)}",
+            'backend: "python"',
+            f"max_batch_size: {self.max_batch}",
+            *(f"input {tensor}" for tensor in self.inputs),
+            *(f"output {tensor}" for tensor in self.outputs),
+            *[batching] * (self.max_batch > 0),
+            f"instance_group {{ count: {self.instances} kind: {self.kind} }}",
+            "version_policy { all {} }",
+        ]
+        return "\n".join(lines) + "\n"
+
+
+def read_config(path: Path) -> Config:
+    def tensors(entries: Sequence[Any]) -> tuple[Tensor, ...]:
+        return tuple(Tensor(entry.name, _TYPE_NAMES[entry.data_type], tuple(entry.dims)) for entry in entries)
+
+    found = read_text_proto(path, _SCHEMA)
+    group = found.instance_group[0] if found.instance_group else found.instance_group.add()
+    delay = found.dynamic_batching.max_queue_delay_microseconds
+    return Config(
+        tensors(found.input), tensors(found.output), found.max_batch_size, delay, group.count or 1, _KINDS[group.kind]
+    )
