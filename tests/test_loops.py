@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from models import agrees, build, kinds, model, noise, weights
+from models import agrees, assert_close, build, kinds, model, noise, reference, weights
 
 import camshaft
 
@@ -67,6 +67,29 @@ def test_a_cell_in_a_loop_is_one_kernel(name, device):
     engine = agrees(while_loop(CELLS[name]), feed(4, 3), feed(1, 17), device=device)
     assert steps(engine) == ["Segment"]
     assert kinds(engine).count("Recurrent") == 1
+
+
+NORMED = """p = MatMul(item, w) a = MatMul(h, r) s = Add(p, a) nh = LayerNormalization(s, gain) f = Cast<to=1>(t)
+    nc = Add(h, f) out = Greater(nh, c)"""
+
+
+def test_any_other_body_is_repeated_natively(device):
+    engine = agrees(while_loop(NORMED), feed(4, 3), feed(1, 2), feed(5, 2), feed(4, 3), device=device)
+    assert steps(engine) == ["Segment", "Repeat", "Segment"]
+    assert engine.run(feed(0, 2))["y"].shape == (0, 2, H)
+
+
+def test_a_repeated_body_runs_many_turns_and_after_loading(hardware, tmp_path):
+    body = """a1, b1, y = Scan(a0, b0, x) <num_scan_inputs=1,
+        body = s (int64[2] a, int64[2] b, int64 item) => (na, nb, out) {
+        na = Identity(b) picked = Gather(a, item) nb = Add(b0, picked) out = Identity(a) }>"""
+    given = {"a0": np.array([1, 2]), "b0": np.array([5, 3]), "x": np.arange(9001) % 2}
+    proto = model(body, given, "a1, b1, y")
+    agrees(proto, given, device=hardware).save(tmp_path / "scan.engine")
+    engine = camshaft.load(tmp_path / "scan.engine")
+    with pytest.raises(camshaft.InputError, match="out of range"):
+        engine.run(given | {"x": given["x"] * 2})
+    assert_close(engine.run(given), reference(proto, given))
 
 
 def test_a_long_loop_is_not_written_out():

@@ -90,6 +90,7 @@ class Scatter(Primitive, Generic[S]):
     """A reduction turned around: each point of `axes(window, "r")` combines its term into the element at `index`.
 
     A point whose index lies outside the result is dropped. Layout adds `onto`: the result's own memory, made neutral.
+    With `set` for a combination, no two points may meet, and the other elements keep what their memory held.
     """
 
     window: Shape

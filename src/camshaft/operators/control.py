@@ -15,7 +15,7 @@ from camshaft.graph.compose import constant, known_extents, listed
 from camshaft.graph.extents import LARGEST_SIZE, Extent, Shape, Size, maximum, variables
 from camshaft.graph.scalars import BOOL, INT64
 from camshaft.graph.tensor import Tensor
-from camshaft.operators.counted import without_turns
+from camshaft.operators.counted import repeated, without_turns
 from camshaft.operators.indexing import gather
 from camshaft.operators.registry import Node, dimension
 from camshaft.operators.scopes import HostOp, Scope, given, new_sizes
@@ -139,12 +139,25 @@ def scan(
 def _repeat(
     lowering: Lowering, node: Node, limit: Tensor, condition: Tensor, state: list[Tensor], turn: Turn, body: ir.Graph
 ) -> list[Tensor]:
-    if _depth(body) <= DEEPEST_TRIED:
-        with contextlib.suppress(ModelError):  # a real fault of the model shows again below
-            return without_turns(lowering, node, course_of(lowering, node, limit, condition, state, turn), turn)
+    """Takes the first way that works. One that fails for a real fault of the model fails again in the last."""
+    course = None
+    with contextlib.suppress(ModelError):
+        if _depth(body) <= DEEPEST_TRIED:
+            course = course_of(lowering, node, limit, condition, state, turn)
+            return without_turns(lowering, node, course, turn)
     unrolled = _unrolled(lowering, _settled(limit), condition, state, turn, UNROLLED_NODES // max(len(body), 1))
     if unrolled is not None:
         return unrolled
+    with contextlib.suppress(ModelError):
+        if course:
+            return repeated(lowering, node, course, turn)
+    return _driven(lowering, node, limit, condition, state, turn)
+
+
+def _driven(
+    lowering: Lowering, node: Node, limit: Tensor, condition: Tensor, state: list[Tensor], turn: Turn
+) -> list[Tensor]:
+    """Python starts each turn."""
     first, shapes = len(lowering.inputs.sizes), [x.shape for x in state]
     while True:  # until every dimension that a turn changes is open
         inner = lowering.inner(captured := dict[Tensor, Tensor]())

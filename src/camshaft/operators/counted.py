@@ -1,20 +1,24 @@
-"""Lowers a loop whose count is known beforehand to kernels that need no turns, or take all of them themselves."""
+"""Lowers a loop whose count is known beforehand so that Python takes no part in its turns."""
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING
 
 from camshaft.errors import UnsupportedError
 from camshaft.graph import extents, scalars
-from camshaft.graph.compose import expand, generate
+from camshaft.graph.compose import constant, expand, generate, listed
 from camshaft.graph.extents import Compound, Extent, as_atom, at_most, minimum, slope
 from camshaft.graph.indexing import axes, bind
-from camshaft.graph.primitives import Map
+from camshaft.graph.primitives import Map, Scatter, Stage
+from camshaft.graph.scalars import INT64, lift
 from camshaft.graph.tensor import Requirement, Tensor
 from camshaft.operators.cells import LoopCell
 from camshaft.operators.registry import Node
+from camshaft.operators.scopes import HostOp, given
 from camshaft.operators.stacking import Changes
 from camshaft.operators.turns import Course, Turn, states_at, try_turn, turn_variable
+from camshaft.runtime.program import Repeat
 
 if TYPE_CHECKING:
     from camshaft.operators.lowering import Lowering
@@ -40,6 +44,40 @@ def without_turns(lowering: Lowering, node: Node, course: Course, turn: Turn) ->
     last |= {state: cell.last(state) for state in recurring}
     node.scope.requirements += checks
     return [steady[n].at(count) if n in steady else last[state] for n, state in enumerate(before)] + gathered
+
+
+def repeated(lowering: Lowering, node: Node, course: Course, turn: Turn) -> list[Tensor]:
+    """For any other body that is one segment. The turn's number becomes one more state."""
+    count, steady, first = course.count, course.steady, course.first
+    inner, number = lowering.inner(captured := dict[Tensor, Tensor]()), given((), INT64)
+    before = [
+        steady[n].in_turn(number, functools.partial(inner.capture, owner=lowering))
+        if n in steady
+        else given(x.shape, x.dtype)
+        for n, x in enumerate(first.after)
+    ]
+    _, *results = turn(inner, [number, constant(True), *before])
+    after, rows = results[: len(before)], results[len(before) :]
+    changing = [n for n in range(len(before)) if n not in steady]
+    if inner.scope.hosts or any(before[n].shape != after[n].shape for n in changing):
+        raise UnsupportedError("its body needs the host")
+    checks: list[Requirement] = []
+    starts = [_broadcast(first.before[n], before[n], count, checks) for n in changing]
+    inner.scope.inputs = [number, *(before[n] for n in changing), *captured.values()]
+    inner.scope.outputs = [generate((), lambda _: number[()] + 1), *(after[n] for n in changing)]
+    inner.scope.outputs += [_as_row(row, number, count) for row in rows]
+    outputs = [given(x.shape, x.dtype) for x in inner.scope.outputs]
+    inputs = [listed([count], ()), constant(0, INT64), *starts, *captured]
+    node.scope.requirements += checks
+    node.scope.hosts.append(HostOp(node.label, Repeat(1 + len(changing)), inputs, outputs, (), [inner.scope]))
+    last = dict(zip(changing, outputs[1:], strict=False))
+    return [last[n] if n in last else steady[n].at(count) for n in range(len(before))] + outputs[1 + len(changing) :]
+
+
+def _as_row(row: Tensor, number: Tensor, count: Extent) -> Tensor:
+    point = axes(row.shape, "r")
+    index = (number[()], *(lift(position, INT64) for position in point))
+    return Tensor(Scatter(row.shape, index, Stage("set", row[point])), (count, *row.shape), row.dtype)
 
 
 def _broadcast(start: Tensor, state: Tensor, count: Extent, checks: list[Requirement]) -> Tensor:

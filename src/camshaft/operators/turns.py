@@ -46,6 +46,13 @@ class Steady:
         value = (only(self.start).to(INT64) + self.step * turn).to(self.start.dtype)
         return listed([value], self.start.shape, self.start.dtype)
 
+    def in_turn(self, number: Tensor, capture: Callable[[Tensor], Tensor]) -> Tensor:
+        """Inside a body that has the turn's number as data."""
+        if not self.step:
+            return capture(self.start)
+        value = only(self.start).to(INT64) + number[()] * self.step
+        return generate(self.start.shape, lambda _: value.to(self.start.dtype))
+
     def is_at(self, turn: Extent, tensor: Tensor) -> bool:
         expected = self.at(turn)
         is_alike = (tensor.shape, tensor.dtype) == (expected.shape, expected.dtype)

@@ -153,7 +153,7 @@ class _Planner:
         if isinstance(op, Input | Constant | Concat | View):
             writers[tensor] = [writer for source in tensor.inputs for writer in writers[source]]
             writers[tensor] += [self._copy(part, place, tensor.origins) for part, place in self.copies[tensor]]
-        elif isinstance(op, Scatter):
+        elif isinstance(op, Scatter) and op.stage.combine != "set":
             blank = Tensor(
                 Map(literal(neutral(op.stage.combine, tensor.dtype), tensor.dtype)), tensor.shape, tensor.dtype
             )

@@ -45,6 +45,10 @@ class Schedule(ABC):
     @abstractmethod
     def enqueue(self, stream: int = 0) -> None: ...
 
+    def repeat(self, times: int) -> None:
+        for _ in range(times):
+            self.enqueue()
+
     @abstractmethod
     def take_status(self) -> int:
         """Clears the status word. If it was not 0, it is the number of a failed call plus 1."""

@@ -142,6 +142,16 @@ class Loop:
 
 
 @dataclass(frozen=True)
+class Repeat:
+    """Runs its body, which is one segment, as often as its first input says.
+
+    The body's first `carried` results are its first inputs in the next turn. It writes a row of each other result.
+    """
+
+    carried: int
+
+
+@dataclass(frozen=True)
 class Refusal:
     reason: str
 
@@ -153,7 +163,7 @@ class OnCpu:
     support: bytes = b""  # see `Device.install`
 
 
-Work = Measure | Fallback | Branch | Loop | Refusal | OnCpu
+Work = Measure | Fallback | Branch | Loop | Repeat | Refusal | OnCpu
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,23 @@ import numpy as np
 
 from camshaft.errors import InputError
 from camshaft.graph.extents import LARGEST_SIZE, Size, as_atom, evaluate
+from camshaft.graph.indexing import concrete
 from camshaft.runtime.device import Device, open_device
 from camshaft.runtime.onnx_runtime import open_session
-from camshaft.runtime.program import Body, Branch, Fallback, HostStep, Loop, Measure, OnCpu, Port, Refusal, Segment
+from camshaft.runtime.program import (
+    Body,
+    Branch,
+    Fallback,
+    HostStep,
+    Loop,
+    Measure,
+    OnCpu,
+    Port,
+    Refusal,
+    Repeat,
+    Segment,
+)
+from camshaft.runtime.repeating import Repeater
 from camshaft.runtime.segment import LoadedSegment, Sizes
 
 
@@ -60,6 +74,7 @@ class LoadedHostStep:
             device = open_device("cpu")
             device.install(step.work.support)
         self.step, self._bodies = step, [LoadedBody(body, device) for body in step.bodies]
+        self._repeaters: list[Repeater] = []  # that are idle
         if isinstance(step.work, Fallback):
             self._session = open_session(
                 step.work.model, {}, optimized=True, threads=device.units if device.kind == "cpu" else 0
@@ -80,6 +95,8 @@ class LoadedHostStep:
                 results = self._bodies[0 if arguments[0].item() else 1](arguments[1:], sizes)
             case Loop(carried):
                 results = self._loop(carried, arguments, sizes)
+            case Repeat(carried):
+                results = self._repeat(carried, arguments, sizes)
             case OnCpu():
                 results = self._bodies[0](arguments, sizes)
             case Refusal(reason):
@@ -93,6 +110,24 @@ class LoadedHostStep:
                 raise InputError(f"{self.step.name} is given {value} as a size on these inputs")
             sizes[size.number] = value
 
+    def _repeat(self, carried: int, arguments: list[np.ndarray], sizes: Sizes) -> list[np.ndarray]:
+        if not arguments[0].item():
+            return arguments[1 : 1 + carried] + self._nothing_gathered(carried, sizes)
+        try:
+            repeater = self._repeaters.pop()
+        except IndexError:
+            (segment,) = self._bodies[0].steps
+            assert isinstance(segment, LoadedSegment)
+            repeater = Repeater(segment, self._bodies[0].body, carried)
+        try:
+            return repeater.run(arguments, sizes)
+        finally:
+            self._repeaters.append(repeater)
+
+    def _nothing_gathered(self, carried: int, sizes: Sizes) -> list[np.ndarray]:
+        unknown = dict.fromkeys((number for port in self.step.outputs for number in port.binds), 0)
+        return [np.empty(concrete(port.shape, sizes | unknown), port.dtype) for port in self.step.outputs[carried:]]
+
     def _loop(self, carried: int, arguments: list[np.ndarray], sizes: Sizes) -> list[np.ndarray]:
         limit, goes_on, *state = arguments[: 2 + carried]
         captured, gathered = arguments[2 + carried :], []
@@ -103,10 +138,7 @@ class LoadedHostStep:
             state = results[:carried]
             gathered.append(results[carried:])
         if not gathered:
-            unknown = dict.fromkeys((number for port in self.step.outputs for number in port.binds), 0)
-            return state + [
-                np.empty([evaluate(e, sizes | unknown) for e in p.shape], p.dtype) for p in self.step.outputs[carried:]
-            ]
+            return state + self._nothing_gathered(carried, sizes)
         if any(len({array.shape for array in column}) > 1 for column in zip(*gathered, strict=True)):
             raise InputError(f"{self.step.name} gathers results of different shapes on these inputs")
         return state + [np.stack(column) for column in zip(*gathered, strict=True)]

@@ -21,9 +21,11 @@ class InOrder(Tactic):
         with code.tasks(1), contextlib.ExitStack() as loops:
             at = bind(axes(op.window, "r"), [loops.enter_context(code.loop(extent)) for extent in op.window])
             with code.when(code.value(is_inside, at)):
-                element = code.pointer(layer.result) + code.value(offset, at)
+                address = code.position(code.value(offset, at), layer.result.span)
                 term = code.value(with_reads(op.stage.term), at)
-                element.set(operations.apply(op.stage.combine, element.element(), term))
+                if op.stage.combine != "set":
+                    term = operations.apply(op.stage.combine, (code.pointer(layer.result) + address).element(), term)
+                code.put(address, term)
         return code.finish()
 
 

@@ -86,4 +86,4 @@ def cast(value: str, old: DType, new: DType) -> str:
     if new == BOOL:
         return f"({value} != 0)"
     wraps = old.kind == "f" and new.kind != "f" and new.itemsize < 4
-    return f"{value}{'.to(tl.int32)' * wraps}.to({type_name(new)})"
+    return f"tl.cast({value}{'.to(tl.int32)' * wraps}, {type_name(new)})"

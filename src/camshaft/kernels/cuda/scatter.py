@@ -14,7 +14,7 @@ BLOCK = 256
 
 
 @dataclass(frozen=True)
-class Atomic(Tactic):
+class AtOnce(Tactic):
     def generate(self, layer: Layer, target: str) -> Code:
         code, op = Writer(layer, target), layer.op
         assert isinstance(op, Scatter)
@@ -27,7 +27,10 @@ class Atomic(Tactic):
             for root in (*place_of(layer.result, op.index), with_reads(op.stage.term))
         )
         mask = f"{code.mask_of(point)} & {is_inside}"
-        code.write(f'tl.atomic_{op.stage.combine}(p0 + {offset}, {term}, {mask}, sem="relaxed")')
+        if op.stage.combine == "set":
+            code.write(f"tl.store(p0 + {offset}, {term}.to(p0.dtype.element_ty), {mask})")
+        else:
+            code.write(f'tl.atomic_{op.stage.combine}(p0 + {offset}, {term}, {mask}, sem="relaxed")')
         return code.finish(tasks, 4)
 
 
@@ -50,4 +53,4 @@ class InOrder(Tactic):
 def offer(layer: Layer, machine: Machine) -> list[Tactic]:
     if not isinstance(layer.op, Scatter):
         return []
-    return [InOrder() if layer.op.stage.combine == "mul" else Atomic()]
+    return [InOrder() if layer.op.stage.combine == "mul" else AtOnce()]

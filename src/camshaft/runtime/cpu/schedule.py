@@ -3,6 +3,8 @@
 import ctypes
 from collections.abc import Sequence
 
+import numpy as np
+
 from camshaft.graph.extents import evaluate
 from camshaft.runtime.cpu.linker import link_kernel
 from camshaft.runtime.cpu.pool import POOL
@@ -11,6 +13,7 @@ from camshaft.runtime.segment import aligned
 
 CHUNK_WORK = 100_000  # operations that make a trip to another core worth it
 CHUNKS_PER_THREAD = 8
+LONGEST_TABLE = 4096  # calls
 JOB_WORDS, CALL_WORDS, COUNTER_BYTES = 6, 4, 128  # as in pool.ll
 
 
@@ -67,6 +70,19 @@ class CpuSchedule(Schedule):
     def enqueue(self, stream: int = 0) -> None:
         if self.calls:
             POOL.run(self._job, self._threads)
+
+    def repeat(self, times: int) -> None:
+        """A table that lists the calls many times over makes one native call of many runs."""
+        if not self.calls or not times:
+            return
+        together = min(times, max(LONGEST_TABLE // len(self.calls), 1))
+        job = np.array(self.words[:JOB_WORDS], np.int64)
+        table = np.tile(np.array(self.words[JOB_WORDS : self._status], np.int64), together)
+        counters = np.empty(together * len(self.calls) * (self._threads + 1) * COUNTER_BYTES // 8, np.int64)
+        job[-2:] = counters.ctypes.data, table.ctypes.data
+        for done in range(0, times, together):
+            job[0] = len(self.calls) * min(together, times - done)
+            POOL.run(job.ctypes.data, self._threads)
 
     def take_status(self) -> int:
         status, self.words[self._status] = self.words[self._status], 0
