@@ -1,0 +1,145 @@
+"""Rewrites a model for a DLA, then parts it into the subgraphs that one core can hold and the rest."""
+
+import collections
+import dataclasses
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_ir as ir
+
+from camshaft.graph.partition import partition
+from camshaft.graph.tensor import Tensor
+from camshaft.operators.inputs import declare_inputs
+from camshaft.operators.lowering import Lowering
+from camshaft.operators.naming import name_of, qualified
+from camshaft.operators.placement import sources_among
+from camshaft.readers import Model, reread
+from camshaft.readers.cleaning import Editor, clean
+from camshaft.readers.cleaning.driver import Driver
+from camshaft.readers.cleaning.folding import fold_arithmetic
+from camshaft.tools.dla.chips import Chip, chip_named
+from camshaft.tools.dla.layer import Layer
+from camshaft.tools.dla.rules import objection
+from camshaft.tools.dla.stand_ins import stand_ins_for
+
+ASKED = "it was asked to stay off the DLA"
+_ORIGIN = "camshaft.origin"  # a node's metadata passes to the nodes that replace it
+
+
+@dataclass(frozen=True)
+class PlacedLayer:
+    name: str
+    type: str
+    origin: str  # the node of the given model that it comes from
+    subgraph: int | None  # counted from 1; None if it is left to the GPU
+    reason: str  # why it is
+
+
+@dataclass(frozen=True)
+class Placement:
+    chip: str
+    limit: int
+    subgraphs: int
+    share: float  # of the arithmetic that is in the subgraphs
+    layers: list[PlacedLayer]
+    rewritten: dict[str, tuple[int, int]]  # the types whose count changed, with the counts before and after
+    notes: list[str]
+
+    @property
+    def left_out(self) -> list[PlacedLayer]:
+        return [layer for layer in self.layers if layer.subgraph is None]
+
+    def lines(self) -> Iterator[str]:
+        if self.rewritten:
+            yield "Rewritten: " + ", ".join(f"{kind} {old} -> {new}" for kind, (old, new) in self.rewritten.items())
+        placed = f"{len(self.layers) - len(self.left_out)} of {len(self.layers)} layers"
+        subgraphs = f"{self.subgraphs} subgraph{'s' * (self.subgraphs != 1)} (at most {self.limit})"
+        yield f"DLA of {self.chip}: {subgraphs} with {placed} and {self.share:.1%} of the arithmetic"
+        for number in range(1, self.subgraphs + 1):
+            names = [layer.name for layer in self.layers if layer.subgraph == number]
+            yield f"Subgraph {number}: {len(names)} layer{'s' * (len(names) != 1)}, from {names[0]} to {names[-1]}"
+        yield from (f"Left to the GPU: {layer.type} {layer.name}: {layer.reason}" for layer in self.left_out)
+        yield from self.notes
+
+
+def prepare_for_dla(model: Model, chip: str) -> list[str]:
+    """Rewrites the model, whose open sizes stay open, and describes its placement."""
+    before = _census(model)
+    _rewrite(model, chip_named(chip))
+    model.source.onnx = memoryview(model.serialized())
+    placement = place_on_dla(reread(model.source), chip)
+    return list(dataclasses.replace(placement, rewritten=_changes(before, _census(model))).lines())
+
+
+def place_on_dla(
+    model: Model,
+    chip: str,
+    shapes: Mapping[str, Any] | None = None,
+    *,
+    is_int8: bool = False,
+    kept_off: Collection[str] = (),
+) -> Placement:
+    """Gives the model the shapes and rewrites it. `kept_off` names nodes that are to stay on the GPU."""
+    rules, before = chip_named(chip), _census(model)
+    notes = list(_fix_shapes(model, shapes or {}))
+    for node in model.ir.graph.all_nodes():
+        node.metadata_props[_ORIGIN] = name_of(node)
+    edit = _rewrite(model, rules)
+    origins = {node: node.metadata_props.pop(_ORIGIN, name_of(node)) for node in model.ir.graph.all_nodes()}
+    model.source.onnx = memoryview(model.serialized())
+
+    lowered = _lowered(model)
+    layers = {node: Layer(node, edit, lowered) for node in model.ir.graph}
+    work = {node: layer.work for node, layer in layers.items()}
+    reasons = {node: ASKED if origins[node] in kept_off else objection(x, rules, is_int8) for node, x in layers.items()}
+    acceptable = {node for node, reason in reasons.items() if reason is None}
+    pieces = partition(sources_among(list(layers)), acceptable, work.__getitem__, limit=rules.subgraphs)
+    subgraphs = [piece.nodes for piece in pieces if piece.is_guest]
+    numbers = {node: number for number, nodes in enumerate(subgraphs, 1) for node in nodes}
+    crowded = f"a core holds {rules.subgraphs} subgraphs, and the others have more work than this layer's"
+    placed = [
+        PlacedLayer(name_of(n), qualified(n), origins[n], numbers.get(n), "" if n in numbers else reasons[n] or crowded)
+        for n in layers
+    ]
+    share = sum(work[node] for node in numbers) / max(sum(work.values()), 1)
+    if any(node.op_type in ("If", "Loop", "Scan") for node in layers):
+        notes.append("The share of the arithmetic does not count what is inside If, Loop and Scan")
+    return Placement(
+        rules.name, rules.subgraphs, len(subgraphs), share, placed, _changes(before, _census(model)), notes
+    )
+
+
+def _census(model: Model) -> collections.Counter[str]:
+    return collections.Counter(qualified(node) for node in model.ir.graph if node.op_type != "Constant")
+
+
+def _changes(before: collections.Counter[str], after: collections.Counter[str]) -> dict[str, tuple[int, int]]:
+    return {kind: (before[kind], after[kind]) for kind in sorted(before | after) if before[kind] != after[kind]}
+
+
+def _rewrite(model: Model, chip: Chip) -> Editor:
+    clean(model)
+    driver = Driver(model)
+    driver.apply([*stand_ins_for(chip), fold_arithmetic])
+    driver.finish()
+    return driver.edit
+
+
+def _lowered(model: Model) -> dict[ir.Value, Tensor]:
+    lowering = Lowering(model, declare_inputs(model.inputs, {}))
+    lowering.run()
+    return {value: tensor for value, tensor in lowering.values.items() if isinstance(tensor, Tensor)}
+
+
+def _fix_shapes(model: Model, shapes: Mapping[str, Any]) -> Iterator[str]:
+    """A DLA has no open sizes. As in trtexec, a batch that nobody gave is 1."""
+    tensors = declare_inputs(model.inputs, shapes).tensors
+    batches = {x.shape[0] for name, x in tensors.items() if x.rank and name not in shapes}
+    for value in model.inputs:
+        shape = tensors[str(value.name)].shape
+        if shape and not isinstance(shape[0], int) and value.name not in shapes:
+            yield f"The batch of {value.name!r} is open, and was taken as 1: a DLA needs one fixed shape"
+        declared = list(value.shape or [None] * len(shape))
+        sizes = zip(shape, declared, strict=True)
+        value.shape = ir.Shape([n if isinstance(n, int) else 1 if n in batches else old for n, old in sizes])
