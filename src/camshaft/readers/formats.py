@@ -23,8 +23,10 @@ HEAD = 64  # bytes that tell formats apart
 
 
 def read_model(given: Any, reading: Reading | None = None) -> Model:
-    """From a path, an `onnx.ModelProto` or a PyTorch model."""
+    """From a path, an `onnx.ModelProto` or a PyTorch model. One that has been read is left as it is."""
     reading = reading or Reading()
+    if isinstance(given, Model):
+        return given
     if isinstance(given, str | os.PathLike):
         return _read_path(Path(given), reading)
     _check_options("", "the model", reading)

@@ -12,7 +12,6 @@ from camshaft.errors import ModelError, OptionError
 from camshaft.runtime.source import ModelSource
 
 MOST_INLINE_BYTES = 1800 << 20  # a protobuf message ends at 2 GiB
-WEIGHTS_FILE = "weights.data"
 
 
 @dataclass
@@ -32,7 +31,7 @@ class Model:
         """The graph as it now stands. External weights stay external."""
         return onnx_ir.to_proto(self.ir).SerializeToString()
 
-    def store(self) -> None:
+    def store(self, weights_file: str = "weights.data") -> None:
         """Makes the graph as it now stands the source. Weights are external only where one file cannot hold them."""
         values = [value for graph in self.ir.graphs() for value in graph.initializers.values()]
         tensors = {
@@ -46,7 +45,7 @@ class Model:
             if is_large and tensor.nbytes > 1024:
                 moved += bytes(-len(moved) % 64)
                 value.const_value = onnx_ir.ExternalTensor(
-                    WEIGHTS_FILE,
+                    weights_file,
                     len(moved),
                     tensor.nbytes,
                     tensor.dtype,
@@ -58,7 +57,7 @@ class Model:
             for name, attribute in node.attributes.items():
                 if isinstance(attribute.value, onnx_ir.ExternalTensor):
                     node.attributes[name] = onnx_ir.AttrTensor(name, self._inline(attribute.value))
-        external = {WEIGHTS_FILE: memoryview(moved)} if moved else {}
+        external = {weights_file: memoryview(moved)} if moved else {}
         self.source = dataclasses.replace(self.source, onnx=memoryview(self.serialized()), external=external)
 
     def _inline(self, tensor: onnx_ir.ExternalTensor) -> onnx_ir.TensorProtocol:

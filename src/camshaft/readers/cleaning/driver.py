@@ -164,7 +164,9 @@ class Driver:
         assert node.graph is not None and tensor is not None
         old = node.outputs[0]
         name = self.edit.value_names.new(f"{old.name}/value") if old.is_graph_output() else old.name
-        value = ir.Value(name=name, type=ir.TensorType(tensor.dtype), const_value=tensor)
+        value = ir.Value(
+            name=name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(tensor.shape.numpy()), const_value=tensor
+        )
         node.graph.register_initializer(value)
         self.edit.stand_at(node)
         self._replace(node, [value])

@@ -33,7 +33,7 @@ class Editor:
     def __init__(self, model: Model) -> None:
         self.model, self.facts = model, Facts(model)
         self.value_names, self.node_names = Names(), Names()
-        self.opset = self.facts.opset  # of the nodes that are added
+        self.opset = self.facts.opset
         self.added: list[ir.Node] = []
 
     def stand_at(self, node: ir.Node) -> None:
@@ -52,7 +52,7 @@ class Editor:
 
     def operand(self, node: ir.Node, name: str) -> ir.Value | None:
         """The input of that name."""
-        names = _input_names(node.op_type, self.facts.opset)
+        names = _input_names(node.op_type, self.opset)
         return dict(zip(names, node.inputs, strict=False)).get(name)
 
     def has(self, node: ir.Node, name: str) -> bool:

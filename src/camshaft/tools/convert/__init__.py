@@ -1,0 +1,81 @@
+"""From any model that camshaft reads to clean, checked ONNX for other runtimes."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from camshaft.errors import OptionError
+from camshaft.readers import Reading, read_model
+from camshaft.runtime.encryption import GivenKey
+from camshaft.tools.convert.checks import compare_with_stored, split_expected
+from camshaft.tools.convert.pipeline import Conversion, Recipe, converted
+from camshaft.tools.convert.saving import check_destination, refuse_secret, save
+
+__all__ = ["Conversion", "Recipe", "convert", "converted"]
+
+
+def convert(
+    model: Any,
+    output: str | os.PathLike[str],
+    *,
+    opset: int | None = None,
+    shapes: Mapping[str, Any] | None = None,
+    inputs: Sequence[str] | None = None,
+    outputs: Sequence[str] | None = None,
+    inputs_as_nchw: Sequence[str] = (),
+    outputs_as_nchw: Sequence[str] = (),
+    weights: str | os.PathLike[str] | None = None,
+    signature: str | None = None,
+    custom: Mapping[str, Callable[..., Any]] | None = None,
+    verify: bool | Mapping[str, Any] = True,
+    expect: Mapping[str, Any] | None = None,
+    against: str | None = None,
+    tolerance: float = 1e-3,
+    key: GivenKey = None,
+) -> Conversion:
+    """Writes a model as ONNX, or raises and writes nothing.
+
+    Args:
+        model: whatever `build` takes.
+        output: the path of the new file.
+        opset: by default the model's own, which is 18 for Keras and TensorFlow.
+        shapes: fixes sizes that the model leaves open.
+        inputs: the tensors at which the file starts, if not the model's inputs.
+        outputs: the tensors at which it ends.
+        inputs_as_nchw: inputs with their channels last that are to have them second.
+        outputs_as_nchw: the same for outputs.
+        weights: the weights file of a Keras JSON model.
+        signature: the one to take from a SavedModel.
+        custom: for each custom operator or layer, a function that builds it from standard operators.
+        verify: whether to run the result and compare it with the model as it was read, or real inputs to do so on.
+        expect: outputs that the result must give; also their inputs, unless `verify` has them.
+        against: `tensorflow` compares with TensorFlow itself, which must be installed and runs code from the file.
+        tolerance: for `expect` and `against`, as a share of each output's largest value.
+        key: of an encrypted model.
+    """
+    recipe = Recipe(opset, shapes or {}, inputs, outputs, inputs_as_nchw, outputs_as_nchw)
+    reading = Reading(
+        None if weights is None else Path(weights), signature, inputs, outputs, recipe.shapes, custom or {}, key
+    )
+    if against not in (None, "tensorflow"):
+        raise OptionError(f"a conversion can be compared against tensorflow, not {against!r}")
+    if verify is False and (against or expect is not None):
+        raise OptionError("comparing needs the model to be run; do not turn verification off")
+    path = Path(output)
+    check_destination(path, model, reading)
+    read = read_model(model, reading)
+    refuse_secret(read)
+    check_destination(path, model, reading, read)
+    if expect is not None:
+        verify, expect = split_expected(expect, verify, list(inputs or [str(x.name) for x in read.inputs]))
+    result = converted(read, recipe, verify)
+    if expect is not None:
+        result.report.checks.append(compare_with_stored(result.results, expect, tolerance, "the expected outputs"))
+    if against:
+        from camshaft.tools.convert.tensorflow import run_in_tensorflow
+
+        wanted = run_in_tensorflow(model, reading, result.feed, list(result.results))
+        result.report.checks.append(compare_with_stored(result.results, wanted, tolerance, "TensorFlow"))
+    result.report.files = save(result.model, path)
+    return result.report

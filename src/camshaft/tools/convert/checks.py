@@ -1,0 +1,120 @@
+"""Checking and running an ONNX model before it is written."""
+
+import contextlib
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from camshaft.builder import samples
+from camshaft.builder.verification import difference
+from camshaft.errors import InputError, ModelError, VerificationError
+from camshaft.operators.inputs import declare_inputs
+from camshaft.operators.lowering import Lowering
+from camshaft.readers import Model
+from camshaft.runtime.onnx_runtime import open_session
+from camshaft.runtime.program import Port
+from camshaft.tools.convert.ports import channels_first, channels_last
+
+Arrays = Mapping[str, np.ndarray]
+
+
+def check_validity(model: Model) -> None:
+    proto = ir.to_proto(model.ir)
+    for tensor in [t for t in proto.graph.initializer if t.data_location == onnx.TensorProto.EXTERNAL]:
+        next(entry for entry in tensor.external_data if entry.key == "location").value = "#in memory"
+    try:
+        onnx.checker.check_model(proto, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        reason = " ".join(str(error).split())[:400]
+        raise ModelError(f"the ONNX checker refuses the result, so nothing was written: {reason}") from None
+
+
+class Runner:
+    """Runs a model in ONNX Runtime, on inputs and for outputs in the layout that it had before conversion."""
+
+    def __init__(self, model: Model, inputs_as_nchw: Sequence[str] = (), outputs_as_nchw: Sequence[str] = ()) -> None:
+        model.store()
+        self.model, self.inputs = model, model.inputs
+        self._turned_inputs, self._turned_outputs = inputs_as_nchw, outputs_as_nchw
+        self.shapes: dict[str, set[tuple[int, ...]]] = {}  # that each output has had
+        self.first: tuple[dict[str, np.ndarray], dict[str, np.ndarray]] = {}, {}  # call's inputs and outputs
+
+    @functools.cached_property
+    def _session(self) -> Any:
+        return open_session(bytes(self.model.source.onnx), self.model.source.external, optimized=False)
+
+    def run(self, feed: Arrays) -> dict[str, np.ndarray]:
+        fed = {
+            name: x.transpose(channels_first(x.ndim)) if name in self._turned_inputs else x for name, x in feed.items()
+        }
+        try:
+            results = self._session.run(None, {name: np.asarray(x, order="C") for name, x in fed.items()})
+        except Exception as error:  # its errors share no base class
+            raise InputError(f"ONNX Runtime cannot run the result ({str(error).strip()[-300:]})") from error
+        outputs, is_first = {}, not self.shapes
+        for value, x in zip(self.model.ir.graph.outputs, results, strict=True):
+            self.shapes.setdefault(str(value.name), set()).add(x.shape)
+            outputs[str(value.name)] = x.transpose(channels_last(x.ndim)) if value.name in self._turned_outputs else x
+        if is_first:
+            self.first = dict(feed), outputs
+        return outputs
+
+
+def sample_feeds(model: Model, shapes: Mapping[str, Any], real: bool | Mapping[str, Any] = True) -> list[Arrays]:
+    """The real inputs, or else random ones with the open sizes at two values that the model accepts."""
+    if other := next((x for x in model.ir.graph.outputs if x.type and not isinstance(x.type, ir.TensorType)), None):
+        raise InputError(
+            f"the output {other.name!r} is no tensor, and cannot be compared; use --outputs or --no-verify"
+        )
+    if isinstance(real, Mapping):
+        return [{str(value.name): _given(real, value) for value in model.inputs}]
+    inputs = declare_inputs(model.inputs, shapes)
+    lowering = Lowering(model, inputs)
+    with contextlib.suppress(ModelError):  # what was learnt until then still holds
+        lowering.run()
+    requirements = lowering.scope.requirements
+    ports = [Port(name, x.dtype, x.shape) for name, x in inputs.tensors.items()]
+    usual = samples.usual_sizes(inputs.tensors.values(), inputs.usual, requirements, inputs.labels)
+    both = usual, samples.other_sizes(ports, usual, requirements)
+    return [samples.made_up_inputs(ports, sizes) for sizes in both if sizes is not None]
+
+
+def _given(arrays: Mapping[str, Any], value: ir.Value) -> np.ndarray:
+    if value.name not in arrays:
+        raise InputError(f"the inputs to verify on lack {value.name!r}; they hold {', '.join(map(repr, arrays))}")
+    array = np.asarray(arrays[str(value.name)], order="C")
+    is_castable = value.dtype and np.can_cast(array.dtype, value.dtype.numpy(), "same_kind")
+    return array.astype(value.dtype.numpy(), copy=False) if value.dtype and is_castable else array
+
+
+def split_expected(
+    expect: Mapping[str, Any], verify: bool | Mapping[str, Any], input_names: Sequence[str]
+) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
+    """The inputs and the outputs, which may come in one mapping."""
+    held = {name: x for name, x in expect.items() if name in input_names}
+    if not isinstance(verify, Mapping) and input_names and not held:
+        names = ", ".join(map(repr, input_names))
+        raise InputError(f"the expected outputs come without their inputs; add {names} to them, or use --verify-on")
+    return verify if isinstance(verify, Mapping) else held, {name: x for name, x in expect.items() if name not in held}
+
+
+def compare_with_stored(got: Arrays, wanted: Mapping[str, Any], tolerance: float, origin: str) -> str:
+    if not wanted or not wanted.keys() <= got.keys():
+        theirs, ours = (", ".join(map(repr, names)) or "none" for names in (wanted, got))
+        raise InputError(f"the names in {origin} ({theirs}) are not those of the model's outputs ({ours}); rename them")
+    errors = {}
+    for name, array in ((name, np.asarray(x)) for name, x in wanted.items()):
+        result = got[name]
+        if result.shape != array.shape:
+            problem = f"has the shape {list(result.shape)}, but {list(array.shape)} in {origin}"
+            raise VerificationError(f"the output {name!r} {problem}, so nothing was written")
+        common = np.result_type(result, array)
+        errors[name] = difference(result.astype(common), array.astype(common))
+        if not errors[name] <= tolerance:
+            problem = f"differs from {origin} by {errors[name]:.1e}, more than the tolerance of {tolerance:g}"
+            raise VerificationError(f"the output {name!r} {problem}, so nothing was written")
+    return f"equal to {origin}, error {max(errors.values()):.1e} over {len(errors)} of {len(got)} outputs"

@@ -1,0 +1,154 @@
+"""Newer operators and attributes in terms of older ones. Each rule is listed with the opset that brought them."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from camshaft.readers.cleaning.driver import Result, Rule, rule
+from camshaft.readers.cleaning.editor import Editor, is_read
+from camshaft.readers.cleaning.turning import REDUCTIONS
+
+OLDER_FORMS: list[tuple[int, Rule]] = []
+Function = Callable[[ir.Node, Editor], Result]
+
+
+def before(opset: int, *op_types: str) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        OLDER_FORMS.append((opset, rule(*op_types)(function)))
+        return function
+
+    return register
+
+
+def _like(x: ir.Value | None, number: float, edit: Editor) -> np.ndarray:
+    return np.array(number, (edit.dtype(x) or ir.DataType.FLOAT).numpy())
+
+
+@before(12, "GreaterOrEqual", "LessOrEqual")
+def _compare(node: ir.Node, edit: Editor) -> Result:
+    return edit.add("Or", edit.add(node.op_type.removesuffix("OrEqual"), *node.inputs), edit.add("Equal", *node.inputs))
+
+
+@before(13, "Hardmax", "LogSoftmax", "Softmax")
+def _softmax(node: ir.Node, edit: Editor) -> Result:
+    """The old and the new meaning agree along the last axis."""
+    axis, rank = edit.argument(node, "axis"), len(edit.shape(node.inputs[0]) or ())
+    if axis is None:
+        return edit.copy(node, node.inputs, axis=-1)
+    if axis in (-1, rank - 1) or not rank:
+        return None
+    order = [*(at for at in range(rank) if at != axis % rank), axis % rank]
+    (moved,) = edit.copy(node, [edit.add("Transpose", node.inputs[0], perm=order)], axis=-1)
+    return edit.add("Transpose", moved, perm=np.argsort(order))
+
+
+@before(14, "HardSwish")
+def _hard_swish(node: ir.Node, edit: Editor) -> Result:
+    return edit.add("Mul", node.inputs[0], edit.add("HardSigmoid", node.inputs[0], alpha=1 / 6, beta=0.5))
+
+
+@before(14, "Reshape")
+def _reshape(node: ir.Node, edit: Editor) -> Result:
+    """PyTorch's exporter sets `allowzero` everywhere. It matters only to an empty tensor."""
+    is_needless = edit.argument(node, "allowzero") and 0 not in (edit.argument(node, "shape") or ())
+    return edit.copy(node, node.inputs, allowzero=None) if is_needless else None
+
+
+@before(15, "Shape")
+def _shape(node: ir.Node, edit: Editor) -> Result:
+    if not node.attributes:
+        return None
+    start, end = edit.argument(node, "start", 0), edit.argument(node, "end", 2**31 - 1)
+    return edit.add("Slice", edit.add("Shape", node.inputs[0]), starts=[start], ends=[end])
+
+
+def _normalized(x: ir.Value | None, axes: list[int], epsilon: float, is_centred: bool, edit: Editor) -> ir.Value:
+    if is_centred:
+        x = edit.add("Sub", x, edit.add("ReduceMean", x, axes=axes))
+    variance = edit.add("ReduceMean", edit.add("Pow", x, _like(x, 2, edit)), axes=axes)
+    return edit.add("Div", x, edit.add("Sqrt", edit.add("Add", variance, _like(x, epsilon, edit))))
+
+
+@before(17, "LayerNormalization")
+@before(23, "RMSNormalization")
+def _layer_normalization(node: ir.Node, edit: Editor) -> Result:
+    x, scale, *bias = node.inputs
+    axis, rank = edit.argument(node, "axis", -1), len(edit.shape(x) or ())
+    if any(map(is_read, node.outputs[1:])) or (axis >= 0 and not rank):
+        return None
+    axes = list(range(axis if axis < 0 else axis - rank, 0))
+    y = _normalized(x, axes, edit.argument(node, "epsilon", 1e-5), node.op_type == "LayerNormalization", edit)
+    y = edit.add("Mul", y, scale)
+    return edit.add("Add", y, *bias) if any(bias) else y
+
+
+@before(21, "GroupNormalization")
+def _group_normalization(node: ir.Node, edit: Editor) -> Result:
+    x, scale, bias = node.inputs
+    groups, rank = edit.argument(node, "num_groups"), len(edit.shape(x) or ())
+    if not rank:
+        return None
+    ones, zeros = (np.full(groups, _like(x, number, edit)) for number in (1, 0))
+    grouped = edit.add("Reshape", x, [0, groups, -1])
+    y = edit.add("InstanceNormalization", grouped, ones, zeros, epsilon=edit.argument(node, "epsilon"))
+    scale, bias = (edit.add("Reshape", value, [-1] + [1] * (rank - 2)) for value in (scale, bias))
+    return edit.add("Add", edit.add("Mul", edit.add("Reshape", y, edit.add("Shape", x)), scale), bias)
+
+
+@before(13, "ReduceSum")
+@before(18, *REDUCTIONS - {"ReduceSum"})
+def _reduce(node: ir.Node, edit: Editor) -> Result:
+    is_needless = "noop_with_empty_axes" in node.attributes and edit.argument(node, "axes")
+    return edit.copy(node, node.inputs, noop_with_empty_axes=None) if is_needless else None
+
+
+@before(18, "Mish")
+def _mish(node: ir.Node, edit: Editor) -> Result:
+    return edit.add("Mul", node.inputs[0], edit.add("Tanh", edit.add("Softplus", node.inputs[0])))
+
+
+@before(18, "Split")
+def _split(node: ir.Node, edit: Editor) -> Result:
+    """Only `num_outputs` allows a shorter last part."""
+    shape, parts = edit.shape(node.inputs[0]), edit.argument(node, "num_outputs")
+    size = shape[edit.argument(node, "axis", 0)] if shape else None
+    if not parts or not isinstance(size, int) or size % parts == 0:
+        return None
+    part = -(-size // parts)
+    return edit.copy(node, node.inputs, num_outputs=None, split=[part] * (parts - 1) + [size - part * (parts - 1)])
+
+
+@before(18, "Pad", "Resize")
+def _all_axes(node: ir.Node, edit: Editor) -> Result:
+    """Lists that were for some axes are written out for all."""
+    x, axes, shape = node.inputs[0], edit.argument(node, "axes"), edit.shape(node.inputs[0])
+    if axes is None or shape is None or edit.argument(node, "keep_aspect_ratio_policy", "stretch") != "stretch":
+        return None
+    rank, changes = len(shape), dict[str, Any](axes=None)
+    for name in "pads", "scales", "sizes":
+        given = edit.operand(node, name)
+        if given is not None and edit.shape(given) != (0,):
+            others = {"pads": [0] * 2 * rank, "scales": [1.0] * rank}.get(name) or edit.add("Shape", x)
+            places = [axis % rank + end * rank for end in range(1 + (name == "pads")) for axis in axes]
+            changes[name] = edit.add("ScatterElements", others, places, given)
+    return edit.copy(node, node.inputs, **changes)
+
+
+@before(20, "Gelu")
+def _gelu(node: ir.Node, edit: Editor) -> Result:
+    (x,) = node.inputs
+    if edit.argument(node, "approximate") == "tanh":
+        cubic = edit.add("Add", x, edit.add("Mul", edit.add("Pow", x, _like(x, 3, edit)), _like(x, 0.044715, edit)))
+        curve = edit.add("Tanh", edit.add("Mul", cubic, _like(x, math.sqrt(2 / math.pi), edit)))
+    else:
+        curve = edit.add("Erf", edit.add("Div", x, _like(x, math.sqrt(2), edit)))
+    return edit.add("Mul", edit.add("Mul", x, edit.add("Add", curve, _like(x, 1, edit))), _like(x, 0.5, edit))
+
+
+@before(24, "Swish")
+def _swish(node: ir.Node, edit: Editor) -> Result:
+    (x,) = node.inputs
+    return edit.add("Mul", x, edit.add("Sigmoid", edit.add("Mul", x, _like(x, edit.argument(node, "alpha", 1), edit))))

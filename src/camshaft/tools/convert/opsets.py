@@ -1,0 +1,139 @@
+"""Moves a model to another opset: up with ONNX's converter, and down, which that can seldom do, by the schemas."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx.version_converter
+import onnx_ir as ir
+
+import camshaft
+from camshaft.errors import OptionError, UnsupportedError
+from camshaft.readers import Model, reread
+from camshaft.readers.cleaning.driver import Driver
+from camshaft.readers.cleaning.editor import Editor
+from camshaft.readers.cleaning.facts import schema_of
+from camshaft.readers.emitter import SOURCE, SOURCE_TYPE
+from camshaft.tools.convert.older_forms import OLDER_FORMS
+
+OLDEST = 11  # before it there are no negative axes, and Resize is another operator
+ANY = object()
+# What an operator did before it had an attribute, where that is not the attribute's default.
+IMPLIED = {("RoiAlign", "coordinate_transformation_mode"): "output_half_pixel", ("Split", "num_outputs"): ANY}
+IMPLIED |= {
+    ("Dropout", "seed"): ANY,
+    ("Cast", "saturate"): ANY,
+    ("DequantizeLinear", "axis"): ANY,
+    ("QuantizeLinear", "axis"): ANY,
+}
+# Values of an attribute that are younger than the attribute, with their opset and their older spelling.
+YOUNG_VALUES = {
+    ("GridSample", "linear"): (20, "bilinear"),
+    ("GridSample", "cubic"): (20, "bicubic"),
+    ("Pad", "wrap"): (19, None),
+    ("Resize", "half_pixel_symmetric"): (19, None),
+} | {(kind, reduction): (18, None) for kind in ("ScatterElements", "ScatterND") for reduction in ("max", "min")}
+
+
+def check_opset(opset: Any) -> None:
+    if opset is not None and (not isinstance(opset, int) or not OLDEST <= opset <= onnx.defs.onnx_opset_version()):
+        raise OptionError(f"the opset must be from {OLDEST} to {onnx.defs.onnx_opset_version()}, not {opset!r}")
+
+
+def change_opset(model: Model, opset: Any) -> Model:
+    return _raised(model, opset) if opset > model.ir.opset_imports.get("", 1) else _lowered(model, opset)
+
+
+def settle_versions(model: Model) -> None:
+    """Declares the oldest file format that will do, since runtimes refuse any that is newer than they are."""
+    opsets = [onnx.helper.make_opsetid(*pair) for pair in model.ir.opset_imports.items()]
+    model.ir.ir_version = max(4, onnx.helper.find_min_ir_version_for(opsets, ignore_unknown=True))
+    model.ir.producer_name, model.ir.producer_version = "camshaft", camshaft.__version__
+    for graph in model.ir.graphs():
+        graph.name = graph.name or "graph"
+        graph.metadata_props.clear()
+        for value in graph.initializers.values():
+            value.metadata_props.clear()
+        for node in graph:
+            for key in SOURCE, SOURCE_TYPE:
+                node.metadata_props.pop(key, None)
+
+
+def _raised(model: Model, opset: int) -> Model:
+    model.store()
+    try:
+        proto = onnx.version_converter.convert_version(onnx.ModelProto.FromString(bytes(model.source.onnx)), opset)
+    except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
+        reason = str(error).rpartition("failed: ")[2].strip()
+        raise UnsupportedError(f"{model.source.name} cannot go up to opset {opset} ({reason}); keep its own") from None
+    raised = reread(dataclasses.replace(model.source, onnx=memoryview(proto.SerializeToString())))
+    raised.ir.metadata_props.update(model.ir.metadata_props)
+    return raised
+
+
+def _lowered(model: Model, opset: int) -> Model:
+    driver = Driver(model)
+    driver.apply([rule for since, rule in OLDER_FORMS if opset < since <= driver.edit.opset])
+    obstacles: dict[str, str] = {}
+    for node in model.ir.graph.all_nodes():
+        if not node.domain and (obstacle := _lower_node(node, opset, driver.edit)):
+            obstacles.setdefault(f"{node.op_type} {obstacle}", str(node.name))
+    if obstacles:
+        lines = [f"  {obstacle} (node {name!r})" for obstacle, name in obstacles.items()]
+        raise UnsupportedError("\n".join([f"opset {opset} cannot express this model; choose a newer one:", *lines]))
+    model.ir.opset_imports[""] = opset
+    return model
+
+
+def _lower_node(node: ir.Node, opset: int, edit: Editor) -> str | None:
+    """Rewrites it in place. Returns what stands in the way, if anything does."""
+    new, old = schema_of(node.op_type, edit.opset), schema_of(node.op_type, opset)
+    if new is None or old is None:
+        return "is not in it"
+    if new.since_version == old.since_version:
+        return None
+    if (
+        "QuantizeLinear" in node.op_type.replace("Deq", "Q")
+        and opset < 13
+        and edit.shape(node.inputs[1]) not in ((), (1,))
+    ):
+        return "has a scale for each channel"
+    return _lower_attributes(node, new, old, opset) or _lower_inputs(node, new, old, edit)
+
+
+def _lower_attributes(node: ir.Node, new: Any, old: Any, opset: int) -> str | None:
+    for name in sorted(new.attributes.keys() - old.attributes.keys()):
+        spec, given = new.attributes[name].default_value, node.attributes.pop(name, None)
+        default = ir.serde.deserialize_attribute(spec).value if spec.type else None
+        value, implied = default if given is None else given.value, IMPLIED.get((node.op_type, name), default)
+        if implied is not ANY and value != implied and not (name == "dilations" and set(value or ()) == {1}):
+            return f"has {name}={value}"
+    for name, attribute in list(node.attributes.items()):
+        text = attribute.value if attribute.type == ir.AttributeType.STRING else ""
+        since, spelling = YOUNG_VALUES.get((node.op_type, text), (0, None))
+        if opset < since and spelling is None:
+            return f"has {name}={text}"
+        if opset < since and spelling:
+            node.attributes[name] = ir.AttrString(name, spelling)
+    return None
+
+
+def _lower_inputs(node: ir.Node, new: Any, old: Any, edit: Editor) -> str | None:
+    """Inputs that were added later were attributes before, or did not exist."""
+    kept = len(old.inputs) if len(new.inputs) > len(old.inputs) else len(node.inputs)
+    inputs = list(node.inputs[:kept])
+    for formal in new.inputs[kept:]:
+        value = edit.argument(node, formal.name, -2 if node.op_type == "DFT" else ANY)
+        if value is None or (value is not ANY and formal.name not in old.attributes):
+            return f"has the input {formal.name}"
+        if value not in (ANY, []):
+            kind = ir.AttributeType(int(old.attributes[formal.name].type))
+            node.attributes[formal.name] = ir.convenience.convert_attribute(formal.name, value, kind)
+    if node.op_type == "Resize" and old.since_version == 11:  # where unused inputs are empty, not left out
+        edit.stand_at(node)
+        inputs[1:3] = [value or edit.constant(np.zeros(0, "f4"), "unused") for value in inputs[1:3]]
+    node.resize_inputs(len(inputs))
+    for at, value in enumerate(inputs):
+        node.replace_input_with(at, value)
+    return None

@@ -1,0 +1,128 @@
+"""The steps of a conversion, all in memory."""
+
+import collections
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from camshaft.builder.verification import Verifier
+from camshaft.errors import OptionError, VerificationError
+from camshaft.operators.naming import qualified
+from camshaft.readers import Model, reread
+from camshaft.readers.cleaning import clean
+from camshaft.tools.convert import ports
+from camshaft.tools.convert.checks import Runner, check_validity, sample_feeds
+from camshaft.tools.convert.opsets import change_opset, check_opset, settle_versions
+
+
+@dataclass(frozen=True)
+class Recipe:
+    opset: int | None = None
+    shapes: Mapping[str, Any] = field(default_factory=dict)
+    inputs: Sequence[str] | None = None
+    outputs: Sequence[str] | None = None
+    inputs_as_nchw: Sequence[str] = ()
+    outputs_as_nchw: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        check_opset(self.opset)
+        for name in "inputs", "outputs", "inputs_as_nchw", "outputs_as_nchw":
+            if isinstance(given := getattr(self, name), str | bool):
+                raise OptionError(f"{name} must be a list of tensor names, not {given!r}")
+
+
+@dataclass
+class Conversion:
+    model: str
+    opset: int
+    inputs: dict[str, str]  # each one's type and shape
+    outputs: dict[str, str]
+    before: dict[str, int]  # how often each operator occurs, in subgraphs too
+    after: dict[str, int]
+    checks: list[str]  # that it passed
+    notes: list[str]
+    files: dict[str, int] = field(default_factory=dict)  # the bytes in each
+
+
+@dataclass
+class Converted:
+    model: Model
+    report: Conversion
+    feed: Mapping[str, np.ndarray]  # one set of inputs that it was run on, in the layout of the original
+    results: Mapping[str, np.ndarray]
+
+
+def converted(original: Model, recipe: Recipe, verify: bool | Mapping[str, Any] = True) -> Converted:
+    """Raises unless the result is valid ONNX that computes what the original does. Cuts the original."""
+    if recipe.inputs or recipe.outputs:
+        original.cut(recipe.inputs, recipe.outputs)
+    notes = ports.end_training(original)
+    ports.fix_shapes(original, recipe.shapes)
+    original.store()
+    model = _rewritten(original, recipe)
+
+    checks, feed, results = list[str](), dict[str, np.ndarray](), dict[str, np.ndarray]()
+    if verify is not False:
+        runner = Runner(model, recipe.inputs_as_nchw, recipe.outputs_as_nchw)
+        feeds = sample_feeds(original, recipe.shapes, verify)
+        checks.append(_compare(original, recipe, runner, feeds, isinstance(verify, Mapping)))
+        feed, results = runner.first
+        ports.declare_outputs(model, runner.shapes)
+    else:
+        notes.append("the result was not run")
+    model.store()
+    check_validity(model)
+    if foreign := sorted({qualified(node) for node in model.ir.graph.all_nodes() if node.domain}):
+        notes.append(f"not every runtime has {', '.join(foreign)}")
+    report = Conversion(
+        original.source.name,
+        model.ir.opset_imports.get("", 0),
+        ports.described(model.inputs),
+        ports.described(model.ir.graph.outputs),
+        operator_counts(original),
+        operator_counts(model),
+        ["ONNX checker", *checks],
+        notes,
+    )
+    return Converted(model, report, feed, results)
+
+
+def _rewritten(original: Model, recipe: Recipe) -> Model:
+    model = reread(original.source)
+    ports.put_channels_first(model, recipe.inputs_as_nchw, recipe.outputs_as_nchw)
+    clean(model)
+    if recipe.opset not in (None, model.ir.opset_imports.get("")):
+        model = change_opset(model, recipe.opset)
+        clean(model)
+    settle_versions(model)
+    return model
+
+
+def _compare(
+    original: Model, recipe: Recipe, runner: Runner, feeds: Sequence[Mapping[str, np.ndarray]], are_real: bool
+) -> str:
+    def convert_up_to(outputs: Sequence[str]) -> tuple[Model, Any]:
+        shorter = reread(original.source)
+        shorter.cut(None, outputs)
+        shorter.store()
+        return shorter, Runner(_rewritten(shorter, dataclasses.replace(recipe, inputs_as_nchw=(), outputs_as_nchw=())))
+
+    found = Verifier(original, "fp32", convert_up_to).verify(runner, feeds, are_real)  # type: ignore[arg-type]
+    if found.outcome == "failed":
+        raise VerificationError(f"the converted model is wrong, so nothing was written: {found.detail}")
+    if not runner.shapes:
+        remedy = "with --verify-on, or write it unchecked with --no-verify" if not are_real else "(check the inputs)"
+        raise VerificationError(
+            f"{original.source.name} cannot be run, so nothing was written: {found.detail} {remedy}"
+        )
+    detail = found.detail.removeprefix("against ONNX Runtime ")
+    verdict = "equal to the model as read" if found.outcome == "passed" else "equal up to its decisions"
+    return f"{verdict}, error {found.error or 0:.1e}: {detail}"
+
+
+def operator_counts(model: Model) -> dict[str, int]:
+    kinds = (qualified(node) for node in model.ir.graph.all_nodes() if node.op_type != "Constant")
+    return dict(collections.Counter(kinds).most_common())

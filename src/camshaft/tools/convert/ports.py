@@ -1,0 +1,95 @@
+"""Changes to a model's inputs and outputs."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from camshaft.errors import OptionError
+from camshaft.operators.inputs import declare_inputs
+from camshaft.readers import Model
+
+
+def channels_first(rank: int) -> list[int]:
+    return [0, rank - 1, *range(1, rank - 1)]
+
+
+def channels_last(rank: int) -> list[int]:
+    return [0, *range(2, rank), 1]
+
+
+def end_training(model: Model) -> list[str]:
+    """Old Keras graphs choose between training and inference by an input. Returns what the user should know."""
+    switches = [value for value in model.inputs if "keras_learning_phase" in str(value.name) and value.dtype]
+    for value in switches:
+        model.ir.graph.inputs.remove(value)
+        value.const_value = ir.Tensor(np.zeros([1] * len(value.shape or ()), (value.dtype or ir.DataType.BOOL).numpy()))
+        model.ir.graph.register_initializer(value)
+        model.ir.ir_version = max(model.ir.ir_version, 4)
+    return [f"the input {value.name!r} is now always false" for value in switches]
+
+
+def fix_shapes(model: Model, shapes: Mapping[str, Any]) -> None:
+    """A size that is given a range stays open."""
+    tensors = declare_inputs(model.inputs, shapes).tensors if shapes else {}
+    for value in model.inputs if shapes else ():
+        sizes = tensors[str(value.name)].shape
+        declared = value.shape or [None] * len(sizes)
+        value.shape = ir.Shape([n if isinstance(n, int) else old for n, old in zip(sizes, declared, strict=True)])
+    for value in model.inputs:
+        if value.shape is None and isinstance(value.type, ir.TensorType):
+            raise OptionError(f"the input {value.name!r} declares no shape; give it one with shapes= or --shape")
+        for at, size in enumerate(value.shape or ()):
+            if value.shape is not None and (size < 0 if isinstance(size, int) else size.value is None):
+                value.shape = ir.Shape([*value.shape[:at], f"{value.name}:{at}", *value.shape[at + 1 :]])
+
+
+def put_channels_first(model: Model, inputs: Sequence[str], outputs: Sequence[str]) -> None:
+    """Adds transposes, which the clean-up cancels against those of the first and last convolutions."""
+    graph = model.ir.graph
+    for old, shape in _images(model.inputs, inputs, "input"):
+        new = ir.Value(name=old.name, type=old.type, shape=ir.Shape([shape[at] for at in channels_first(len(shape))]))
+        node = ir.node("Transpose", [new], {"perm": channels_last(len(shape))})
+        node.outputs[0].name = f"{old.name}/channels_last"
+        graph.insert_before(graph[0], node)
+        old.replace_all_uses_with(node.outputs[0])
+        graph.inputs[graph.inputs.index(old)] = new
+    for old, shape in _images(graph.outputs, outputs, "output"):
+        graph.append(node := ir.node("Transpose", [old], {"perm": channels_first(len(shape))}))
+        new = node.outputs[0]
+        new.name, new.type, new.shape = old.name, old.type, ir.Shape([shape[at] for at in channels_first(len(shape))])
+        old.name = f"{old.name}/channels_last"
+        graph.outputs[graph.outputs.index(old)] = new
+
+
+def _images(values: Iterable[ir.Value], names: Sequence[str], side: str) -> list[tuple[ir.Value, ir.Shape]]:
+    by_name, found = {value.name: value for value in values}, []
+    for name in dict.fromkeys(names):
+        if name not in by_name:
+            raise OptionError(f"the model has no {side} {name!r}; its {side}s are {', '.join(map(repr, by_name))}")
+        value = by_name[name]
+        if value.shape is None or len(value.shape) < 3 or (value.is_graph_input() and value.is_graph_output()):
+            raise OptionError(f"the {side} {name!r} is no image with its channels last; leave it as it is")
+        found.append((value, value.shape))
+    return found
+
+
+def declare_outputs(model: Model, seen: Mapping[str, Iterable[tuple[int, ...]]]) -> None:
+    """Where shapes could not be worked out, the file's claim stands only as far as running it agreed."""
+    for value in model.ir.graph.outputs:
+        for shape in seen.get(str(value.name), ()):
+            declared: Any = (
+                value.shape if value.shape is not None and len(value.shape) == len(shape) else [None] * len(shape)
+            )
+            value.shape = ir.Shape(
+                [None if isinstance(a, int) and a != b else a for a, b in zip(declared, shape, strict=True)]
+            )
+
+
+def described(values: Iterable[ir.Value]) -> dict[str, str]:
+    def text(value: ir.Value) -> str:
+        sizes = (size if isinstance(size, int) else size.value or "?" for size in value.shape or ())
+        return f"{value.dtype.numpy() if value.dtype else '?'}[{', '.join(map(str, sizes))}]"
+
+    return {str(value.name): text(value) for value in values}

@@ -1,0 +1,44 @@
+"""Writes an ONNX model, whole or not at all, and never over a file that it was read from."""
+
+import contextlib
+import os
+from pathlib import Path
+from typing import Any
+
+from camshaft.errors import CamshaftError, OptionError
+from camshaft.readers import Model, Reading
+from camshaft.runtime.files import atomic_output, check_writable
+
+
+def check_destination(path: Path, given: Any, reading: Reading, read: Model | None = None) -> None:
+    """`given` is what `read` was, or will be, read from."""
+    sources = [reading.weights] if reading.weights else []
+    if isinstance(given, str | os.PathLike):
+        model = Path(given)
+        sources += [model, *(model.parent / name for name in (read.source.external if read else ()))]
+        if model.is_dir() and path.suffix != ".onnx" and path.resolve().is_relative_to(model.resolve()):
+            raise CamshaftError(f"{path} lies in the folder that is being read; choose another place")
+    for source in sources or [Path()]:
+        check_writable(path, keeping=source)
+        check_writable(_weights_path(path), keeping=source)
+
+
+def refuse_secret(model: Model) -> None:
+    if model.source.secret:
+        raise OptionError(f"{model.source.name} is encrypted, and would be written in the clear; use `camshaft export`")
+
+
+def save(model: Model, path: Path) -> dict[str, int]:
+    """Returns the size of each file. Weights that one file cannot hold go into a second."""
+    model.store(_weights_path(path).name)
+    files = {path: model.source.onnx} | {path.with_name(name): data for name, data in model.source.external.items()}
+    with contextlib.ExitStack() as stack:
+        for target, data in files.items():
+            file = stack.enter_context(atomic_output(target))
+            file.write(data)
+            file.flush()  # so that a full disk shows before either file is in place
+    return {str(target): len(data) for target, data in files.items()}
+
+
+def _weights_path(path: Path) -> Path:
+    return path.parent / f"{path.name}.data"
