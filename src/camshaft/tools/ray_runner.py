@@ -35,7 +35,7 @@ class RayRunner:
     def __call__(self, batches: Sequence[Sequence[Path]]) -> Iterator[tuple[Path, Outcome]]:
         built_for = engine_file.read(self.engine, self.key_file).device_kind
         with contextlib.redirect_stdout(sys.stderr), _connected(self.address) as ray:  # Ray prints its notices
-            device, workers = self._placement(ray.cluster_resources(), built_for)
+            device, workers = self.placement(ray.cluster_resources(), built_for)
             workers = min(workers, len(batches))
             rows = [{"batch": pickle.dumps(batch)} for batch in batches]
             results = ray.data.from_items(rows, override_num_blocks=len(rows)).map(
@@ -50,12 +50,12 @@ class RayRunner:
                     raise type(outcomes)(f"on a Ray worker: {outcomes}")
                 yield from outcomes
 
-    def _placement(self, resources: dict[str, float], built_for: str) -> tuple[str, int]:
+    def placement(self, resources: dict[str, float], built_for: str) -> tuple[str, int]:
         """The kind of device, and how many workers: by default as many as fit."""
         if ":" in self.device:
             raise OptionError("Ray gives each worker its GPU; say --device cuda, without a number")
         gpus, fitting = int(resources.get("GPU", 0)), int(resources.get("CPU", 0)) // self.threads
-        device = self.device if self.device != "auto" else built_for if gpus or self.workers else "cpu"
+        device = self.device if self.device != "auto" else built_for if gpus else "cpu"
         workers = self.workers or (min(gpus, fitting) if device == "cuda" else fitting)
         if not workers:
             needs = f"{self.threads} CPU{'s' * (self.threads > 1)}{' and a GPU' * (device == 'cuda')}"
@@ -87,9 +87,9 @@ def _absolute(path: Path | None) -> Path | None:
 
 @contextlib.contextmanager
 def _connected(address: str) -> Iterator[Any]:
+    _check_address(address)
     if not all(map(importlib.util.find_spec, ["ray", "pyarrow"])):
         raise OptionError("--ray needs Ray Data; install camshaft with its `ray` extra")
-    _check_address(address)
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     import ray
     import ray.data
