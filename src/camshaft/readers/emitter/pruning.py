@@ -1,13 +1,13 @@
 """Drops what no output needs: nodes, and single results of an If or a Loop."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import onnx_ir as ir
 
 
 def prune(graph: ir.Graph) -> None:
-    _sweep(graph, _needed(graph))
+    _sweep(graph, needed_by(graph.outputs))
     for body in [graph, *graph.subgraphs()]:
         _drop_copies(body)
 
@@ -16,15 +16,15 @@ def bodies(node: ir.Node) -> list[ir.Graph]:
     return [a.value for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
 
 
-def _needed(graph: ir.Graph) -> set[ir.Value]:
+def needed_by(results: Iterable[ir.Value]) -> set[ir.Value]:
+    needed, pending = set[ir.Value](), list[Any](results)
     last_of: dict[ir.Value, ir.Value] = {}  # for each variable of a loop, the result that it ends as
-    for loop in (node for node in graph.all_nodes() if node.op_type == "Loop"):
-        last_of.update(zip(bodies(loop)[0].inputs[2:], loop.outputs, strict=False))
-    needed, pending = set[ir.Value](), list[Any](graph.outputs)
     while pending:
         value = pending.pop()
         if value is not None and value not in needed:
             needed.add(value)
+            if (node := value.producer()) and node.op_type == "Loop":
+                last_of.update(zip(bodies(node)[0].inputs[2:], node.outputs, strict=False))
             pending += [last_of.get(value), *_sources(value)]
     return needed
 

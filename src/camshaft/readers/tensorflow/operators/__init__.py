@@ -1,0 +1,21 @@
+"""TensorFlow's operators in terms of ONNX's: one function each, and a file for each family."""
+
+from camshaft.readers.tensorflow.operators import (  # noqa: F401
+    detection,
+    elementwise,
+    images,
+    indexing,
+    linear,
+    lists,
+    normalization,
+    quantization,
+    recurrent,
+    reductions,
+    scatter,
+    shapes,
+    signal,
+    windows,
+)
+from camshaft.readers.tensorflow.operators.registry import OPERATORS, emit
+
+__all__ = ["OPERATORS", "emit"]

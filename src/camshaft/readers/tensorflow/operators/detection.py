@@ -1,0 +1,87 @@
+"""Non-maximum suppression."""
+
+from typing import Any
+
+import numpy as np
+
+from camshaft.errors import UnsupportedError
+from camshaft.readers.emitter import Emitter, Value
+from camshaft.readers.tensorflow.operators.registry import constant, filled, operator, reshaped, scalar, wide
+from camshaft.readers.tensorflow.operators.shapes import padded
+
+LOWEST = float(np.finfo(np.float32).min)
+
+
+def _selected(op: Emitter, boxes: Value, scores: Value, most: Any, overlap: Any, threshold: Any) -> Value:
+    """A row of sample, class and box for each box that is kept."""
+    boxes, scores, overlap, threshold = (op.cast(x, np.float32) for x in (boxes, scores, overlap, threshold))
+    limits = [op.Reshape(x, [1]) for x in (wide(op, most), overlap, threshold)]
+    return op.NonMaxSuppression(boxes, scores, *limits).refine([None, 3])
+
+
+@operator("NonMaxSuppression", "NonMaxSuppressionV2", "NonMaxSuppressionV3")
+def suppress(
+    op: Emitter, boxes: Value, scores: Value, most: Value, overlap: Value | None = None, threshold: Any = LOWEST, *,
+    iou_threshold: float = 0.5,
+) -> Value:  # fmt: skip
+    boxes, scores = op.Unsqueeze(boxes, [0]), op.Unsqueeze(scores, [0, 1])
+    rows = _selected(op, boxes, scores, most, iou_threshold if overlap is None else overlap, threshold)
+    return op.cast(op.Gather(rows, 2, axis=1), np.int32)
+
+
+@operator("NonMaxSuppressionV4", results="selected_indices valid_outputs")
+def suppress_and_count(
+    op: Emitter, boxes: Value, scores: Value, most: Value, overlap: Value, threshold: Value, *,
+    pad_to_max_output_size: bool = False,
+) -> list[Value]:  # fmt: skip
+    kept = suppress(op, boxes, scores, most, overlap, threshold)
+    return [_filled_up(op, kept, most) if pad_to_max_output_size else kept, op.cast(op.size(kept, 0), np.int32)]
+
+
+@operator("NonMaxSuppressionV5", results="selected_indices selected_scores valid_outputs")
+def suppress_with_scores(
+    op: Emitter, boxes: Value, scores: Value, most: Value, overlap: Value, threshold: Value, sigma: Value, *,
+    pad_to_max_output_size: bool = False,
+) -> list[Value]:  # fmt: skip
+    if constant(sigma, "sigma") != 0:
+        raise UnsupportedError("soft suppression is not supported")
+    kept, count = suppress_and_count(op, boxes, scores, most, overlap, threshold)
+    results = [kept, op.Gather(scores, kept)]
+    return [*(_filled_up(op, x, most) if pad_to_max_output_size else x for x in results), count]
+
+
+def _filled_up(op: Emitter, x: Value, length: Value) -> Value:
+    """The reshape says that the length no longer depends on the data."""
+    length = wide(op, scalar(op, length))
+    return reshaped(op, padded(op, x, [0, length - op.size(x, 0)]), [length])
+
+
+@operator("CombinedNonMaxSuppression", results="nmsed_boxes nmsed_scores nmsed_classes valid_detections")
+def suppress_in_each_class(
+    op: Emitter, boxes: Value, scores: Value, most_each: Value, most: Value, overlap: Value, threshold: Value, *,
+    pad_per_class: bool = False, clip_boxes: bool = True,
+) -> list[Value]:  # fmt: skip
+    """Boxes are [batch, boxes, 1 or classes, 4] and scores [batch, boxes, classes]."""
+    batch, count, classes = op.sizes(scores)
+    most = wide(op, op.Min(most, most_each * op.cast(classes, most.element)) if pad_per_class else most)
+    is_shared = boxes.sizes[2] == 1
+    boxes, scores = op.Transpose(boxes, perm=[0, 2, 1, 3]), op.Transpose(scores, perm=[0, 2, 1])
+    if not is_shared:  # each class is a sample of its own
+        boxes = op.Expand(boxes, [batch, classes, count, 4])
+        scores = reshaped(op, scores, [batch * classes, 1, count])
+    kept = _selected(op, reshaped(op, boxes, [op.size(scores, 0), count, 4]), scores, most_each, overlap, threshold)
+    ranked = op.ScatterND(filled(op, op.Shape(scores), LOWEST, scores.element), kept, op.GatherND(scores, kept))
+    ranked = padded(
+        op, reshaped(op, ranked, [batch, classes * count]), [0, 0, 0, op.Max(most - classes * count, 0)], LOWEST
+    )
+    best, places = (x.refine([None, None]) for x in op.TopK(ranked, [most], outputs=2))
+    is_valid = best > LOWEST
+    places = op.Where(is_valid, places, 0)
+    boxes = reshaped(op, boxes, [batch, count if is_shared else classes * count, 4])
+    chosen = op.GatherND(boxes, op.Unsqueeze(places % count if is_shared else places, [2]), batch_dims=1)
+    return [
+        op.Where(op.Unsqueeze(is_valid, [2]), op.Clip(chosen, 0, 1) if clip_boxes else chosen, 0),
+        op.Where(is_valid, best, 0),
+        op.cast(places // count, scores.element),
+        op.ReduceSum(op.cast(is_valid, np.int32), [1], keepdims=0),
+    ]

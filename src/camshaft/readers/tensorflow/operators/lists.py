@@ -1,0 +1,282 @@
+"""TensorLists, and TensorFlow 1's TensorArrays, whose "flow" stands for the list here.
+
+A list is one tensor with an axis for its items. Writes are only noted until someone reads, so that a loop can see
+that it writes one item a turn and never reads.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from camshaft.errors import UnsupportedError
+from camshaft.readers.emitter import Emitter, Value
+from camshaft.readers.tensorflow.messages import Declared
+from camshaft.readers.tensorflow.operators.registry import (
+    END,
+    Structure,
+    counted,
+    entries,
+    filled,
+    integers,
+    narrow,
+    operator,
+    reshaped,
+    scalar,
+    wide,
+)
+from camshaft.readers.tensorflow.operators.shapes import pack, padded
+
+UNKNOWN = Declared(None)
+
+
+def is_same_size(a: Value, b: Value) -> bool:
+    known = [x.entries if x.array is None else x.array for x in (a, b)]
+    first, second = (None if x is None else x.item() for x in known)
+    return a is b or (first is not None and first == second)
+
+
+@dataclass(frozen=True, eq=False)
+class TensorList(Structure):
+    element: np.dtype
+    length: Value  # an int64
+    item_shape: Value | None = None  # as declared, with -1 for an unknown size
+    grows: bool = False  # when it is written past its end
+    base: Value | None = None  # its items before the writes
+    writes: tuple[tuple[Value, Value], ...] = ()  # each a place and an item
+    joined: Value | None = None  # its items end to end, where their first sizes may differ
+    on_read: Callable[[], None] | None = None
+
+    def holding(self, op: Emitter, stacked: Value) -> TensorList:
+        return TensorList(stacked.element, op.value(op.size(stacked, 0)), self.item_shape, self.grows, stacked)
+
+    def written(self, op: Emitter, place: Value, item: Value) -> TensorList:
+        length = op.Max(self.length, wide(op, place) + 1) if self.grows else self.length
+        return replace(self, length=length, writes=(*self.writes, (wide(op, place), item)), joined=None)
+
+    def item(self, op: Emitter, place: Value) -> Value:
+        for written, item in reversed(self.writes):
+            if is_same_size(written, place):
+                return item
+            if written.array is None or place.array is None:
+                break
+        return op.Gather(self.stacked(op), wide(op, place))
+
+    def items(self) -> list[Value] | None:
+        """If each was written at a constant place."""
+        if self.base is not None or self.on_read or self.length.array is None:
+            return None
+        found = {None if place.array is None else place.array.item(): item for place, item in self.writes}
+        is_complete = len(found) == self.length.array > 0 and found.keys() == set(range(len(found)))
+        return [found[place] for place in range(len(found))] if is_complete else None
+
+    def stacked(self, op: Emitter, like: Value | None = None) -> Value:
+        """Items that were never written are zeros. `like` is a stack to take unknown sizes from."""
+        if self.on_read:
+            self.on_read()
+            raise UnsupportedError("it reads a list whose items are not known")
+        if items := self.items():
+            return pack(op, *items)
+        stacked = self._zeros(op, like) if self.base is None else self.base
+        for place, item in self.writes:
+            # Unknown sizes start as 0, and the first item brings them up.
+            wanted = zip([self.length, *op.sizes(item)], op.sizes(stacked), strict=True)
+            more = [0 if is_same_size(op.value(new), op.value(old)) else new - old for new, old in wanted]
+            stacked = padded(op, stacked, [*[0] * stacked.rank, *more]).refine([None, *item.dimensions])
+            stacked = op.ScatterND(stacked, op.Reshape(place, [1, 1]), op.Unsqueeze(item, [0]))
+        return stacked
+
+    def _zeros(self, op: Emitter, like: Value | None) -> Value:
+        sizes: list[Any]
+        if self.writes:
+            sizes = op.sizes(self.writes[0][1])
+        elif like is not None:
+            sizes = [size or 0 for size in like.sizes[1:]]
+            if self.item_shape is not None and self.item_shape.sizes == (len(sizes),):
+                declared = entries(op, self.item_shape)
+                sizes = [size or _unless_unknown(op, given) for size, given in zip(sizes, declared, strict=True)]
+        elif self.item_shape is not None:
+            sizes = [_unless_unknown(op, size) for size in entries(op, self.item_shape)]
+        else:
+            raise UnsupportedError("it reads a list before the shape of its items is known")
+        return filled(op, [self.length, *sizes], 0, self.element)
+
+    def concatenated(self, op: Emitter) -> Value:
+        if self.joined is not None:
+            return self.joined
+        if items := self.items():
+            return op.Concat(*items, axis=0)
+        stacked = self.stacked(op)
+        count, rows, *rest = op.sizes(stacked)
+        return reshaped(op, stacked, [count * rows, *rest])
+
+    def scattered(self, op: Emitter, places: Value, items: Value) -> TensorList:
+        is_empty = self.base is None and not self.writes and not self.on_read
+        if is_empty and _counts_up(places):
+            count = op.value(op.size(items, 0))
+            is_whole = self.length.array == 0 or is_same_size(self.length, count)
+            return self.holding(op, items if is_whole else resized(op, items, op.Max(self.length, count)))
+        length = op.Max(self.length, op.ReduceMax(wide(op, places), keepdims=0) + 1) if self.grows else self.length
+        old = (
+            filled(op, [length, *op.sizes(items)[1:]], 0, self.element)
+            if is_empty
+            else resized(op, self.stacked(op), length)
+        )
+        return self.holding(op, op.ScatterND(old, op.Unsqueeze(wide(op, places), [1]), items))
+
+    def gathered(self, op: Emitter, places: Value) -> Value:
+        stacked = self.stacked(op)
+        if not _counts_up(places):
+            return op.Gather(stacked, wide(op, places))
+        return first_items(op, stacked, op.value(op.size(places, 0)))
+
+
+def _unless_unknown(op: Emitter, size: Value) -> Value:
+    return size if size.entries is not None and size.entries.item() is not None else op.Max(size, 0)
+
+
+def _counts_up(places: Value) -> bool:
+    if places.array is not None:
+        return np.array_equal(places.array, np.arange(places.array.size))
+    maker: Any = places.producer()
+    return bool(maker and maker.op_type == "Range" and maker.inputs[0].array == 0 and maker.inputs[2].array == 1)
+
+
+def first_items(op: Emitter, stacked: Value, count: Value) -> Value:
+    return stacked if is_same_size(op.value(op.size(stacked, 0)), count) else narrow(op, stacked, 0, 0, count)
+
+
+def resized(op: Emitter, stacked: Value, length: Value) -> Value:
+    """Cut, or filled up with zeros."""
+    old = op.value(op.size(stacked, 0))
+    if is_same_size(old, length):
+        return stacked
+    longer = padded(op, stacked, [*[0] * stacked.rank, op.Max(length - old, 0), *[0] * (stacked.rank - 1)])
+    known = length.entries if length.array is None else length.array
+    return first_items(op, longer, length).refine([None if known is None else known.item(), *stacked.dimensions[1:]])
+
+
+def _declared(shape: Value) -> Value | None:
+    return shape if shape.rank == 1 else None  # a scalar -1 stands for any rank
+
+
+def _with_shape(items: TensorList, shape: Value) -> TensorList:
+    return items if items.item_shape is not None else replace(items, item_shape=_declared(shape))
+
+
+def on_lists(*names: str, results: str = "") -> Any:
+    return operator(*names, results=results, takes=(TensorList,))
+
+
+@on_lists("TensorListReserve")
+def reserve(op: Emitter, shape: Value, length: Value, *, element_dtype: np.dtype) -> TensorList:
+    return TensorList(element_dtype, wide(op, scalar(op, length)), _declared(shape))
+
+
+@on_lists("EmptyTensorList")
+def empty_list(op: Emitter, shape: Value, most: Value, *, element_dtype: np.dtype) -> TensorList:
+    return TensorList(element_dtype, op.constant(0), _declared(shape), grows=True)
+
+
+@on_lists("TensorListFromTensor")
+def from_tensor(op: Emitter, x: Value, shape: Value | None = None) -> TensorList:
+    return TensorList(x.element, op.value(op.size(x, 0)), base=x)
+
+
+@on_lists("TensorListSetItem")
+def set_item(
+    op: Emitter, items: TensorList, place: Value, item: Value, *, resize_if_index_out_of_bounds: bool = False
+) -> TensorList:
+    return replace(items, grows=resize_if_index_out_of_bounds).written(op, place, item)
+
+
+@on_lists("TensorListPushBack")
+def push(op: Emitter, items: TensorList, item: Value) -> TensorList:
+    return replace(items, grows=True).written(op, items.length, item)
+
+
+@on_lists("TensorListPopBack", results="output_handle tensor")
+def pop(op: Emitter, items: TensorList, shape: Value) -> list[Any]:
+    stacked = items.stacked(op)
+    return [items.holding(op, narrow(op, stacked, 0, 0, -1)), op.Gather(stacked, -1)]
+
+
+@on_lists("TensorListGetItem")
+def get_item(op: Emitter, items: TensorList, place: Value, shape: Value) -> Value:
+    return _with_shape(items, shape).item(op, place)
+
+
+@on_lists("TensorListLength")
+def length_of(op: Emitter, items: TensorList) -> Value:
+    return op.cast(items.length, np.int32)
+
+
+@on_lists("TensorListElementShape")
+def item_shape_of(op: Emitter, items: TensorList, *, shape_type: np.dtype) -> Value:
+    return op.cast(narrow(op, op.Shape(items.stacked(op)), 0, 1, END), shape_type)
+
+
+@on_lists("TensorListResize")
+def resize(op: Emitter, items: TensorList, length: Value) -> TensorList:
+    if items.base is None and not items.on_read and not items.writes:
+        return replace(items, length=wide(op, length))
+    return items.holding(op, resized(op, items.stacked(op), wide(op, length)))
+
+
+@on_lists("TensorListStack")
+def stack(op: Emitter, items: TensorList, shape: Value) -> Value:
+    return _with_shape(items, shape).stacked(op)
+
+
+@on_lists("TensorListGather")
+def gather(op: Emitter, items: TensorList, places: Value, shape: Value) -> Value:
+    return _with_shape(items, shape).gathered(op, places)
+
+
+@on_lists("TensorListScatterIntoExistingList")
+def scatter_into(op: Emitter, items: TensorList, x: Value, places: Value) -> TensorList:
+    return replace(items, grows=True).scattered(op, places, x)
+
+
+@on_lists("TensorListScatter", "TensorListScatterV2")
+def scatter(op: Emitter, x: Value, places: Value, shape: Value, length: Any = 0) -> TensorList:
+    return scatter_into(op, TensorList(x.element, op.Max(wide(op, length), 0)), x, places)
+
+
+@on_lists("TensorListConcat", "TensorListConcatV2", results="tensor lengths")
+def concat(op: Emitter, items: TensorList, *_: Value) -> Value:
+    return items.concatenated(op)
+
+
+@on_lists("TensorListSplit")
+def split(op: Emitter, x: Value, shape: Value | None, lengths: Value) -> TensorList:
+    ends = np.cumsum([0, *integers(lengths, "list of lengths")]).tolist()
+    count = counted(len(ends) - 1)
+    writes = tuple((op.constant(n), narrow(op, x, 0, ends[n], ends[n + 1])) for n in range(count))
+    return TensorList(x.element, op.constant(count), writes=writes)
+
+
+@on_lists("TensorArrayV3", results="handle flow")
+def new_array(
+    op: Emitter, length: Value, *, dtype: np.dtype, element_shape: Declared = UNKNOWN, dynamic_size: bool = False
+) -> list[Any]:
+    sizes = element_shape.sizes
+    shape = None if sizes is None else op.constant([-1 if size is None else size for size in sizes], np.int64)
+    return [op.constant(0), TensorList(dtype, wide(op, scalar(op, length)), shape, dynamic_size)]
+
+
+# Each gets the array's handle, which says nothing more than its flow, first and the flow last.
+ARRAY_OPERATORS: dict[str, Callable[..., Any]] = {
+    "TensorArrayGatherV3": lambda op, _, places, items: items.gathered(op, places),
+    "TensorArrayReadV3": lambda op, _, place, items: items.item(op, place),
+    "TensorArrayScatterV3": lambda op, _, places, x, items: items.scattered(op, places, x),
+    "TensorArraySizeV3": lambda op, _, items: length_of(op, items),
+    "TensorArraySplitV3": lambda op, _, x, lengths, items: split(op, x, None, lengths),
+    "TensorArrayWriteV3": lambda op, _, place, item, items: items.written(op, place, item),
+}
+for _name, _function in ARRAY_OPERATORS.items():
+    on_lists(_name)(_function)
+on_lists("TensorArrayConcatV3", results="value lengths")(lambda op, _, items: items.concatenated(op))
