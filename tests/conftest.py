@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 
 from camshaft import DeviceError, api
 from camshaft.builder.compiling import WORKERS
+from camshaft.runtime.cpu.targets import supported_targets
 from camshaft.runtime.device import open_device
 
 _CACHE = tempfile.TemporaryDirectory()
@@ -41,6 +42,20 @@ def simulated(monkeypatch):
     monkeypatch.setattr(api, "open_device", lambda *_: simulated_gpu.SimulatedGpu())
     monkeypatch.setattr(WORKERS, "compile", simulated_gpu.compile_in_process)
     return "cuda"
+
+
+@pytest.fixture
+def amx(monkeypatch):
+    """Makes the device `cpu` one with a matrix unit, which is simulated unless this one has it."""
+    if "avx512" not in supported_targets():
+        pytest.skip("this processor has no AVX-512")
+    if "amx" not in supported_targets():
+        import simulated_amx
+
+        device = simulated_amx.SimulatedAmx(runs_on="avx512")
+        monkeypatch.setattr(api, "open_device", lambda *_: device)
+        monkeypatch.setattr(WORKERS, "compile", device.compile)
+    return "cpu"
 
 
 @pytest.fixture(params=["cpu", "simulated", "gpu"])

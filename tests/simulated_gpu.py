@@ -20,6 +20,7 @@ from camshaft.runtime.device import Schedule
 from camshaft.runtime.segment import Caller, byte_size
 
 CODES = {}  # by what stands in for their machine code
+SIGNS = []  # of the running kernel's bytes
 
 
 def compile_in_process(jobs, after_each=None):
@@ -59,7 +60,10 @@ def _patch_index(tensor, scope, patch=interpreter._patch_lang_tensor):
 
 
 def _fast_dot(builder, a, b, total, *_):
-    """NumPy multiplies halves one at a time."""
+    """NumPy multiplies halves one at a time. Bytes take the signs that the compiler would give them in PTX."""
+    if a.data.dtype == np.int8:
+        a, b = (x.data.view(sign[0].replace("s", "i") + "1") for x, sign in zip((a, b), SIGNS, strict=True))
+        return interpreter.TensorHandle(np.matmul(a, b, dtype="f8").astype("i4") + total.data, total.dtype.scalar)
     product = np.matmul(a.data.astype("f4"), b.data.astype("f4"))
     return interpreter.TensorHandle(product + total.data, total.dtype.scalar)
 
@@ -109,6 +113,7 @@ class SimulatedSchedule(Schedule):
                 *(call.sizes[size] for size in kernel.sizes),
                 *(_descriptor(m, call) for m in kernel.maps),
             ]
+            SIGNS[:] = (code.signs or "s8.s8").split(".")
             function = _function(code.source)
             executor = interpreter.GridExecutor(
                 function.rewrite(), function.arg_names, (evaluate(kernel.tasks, call.sizes),)

@@ -4,6 +4,7 @@ import itertools
 import os
 
 import pytest
+import quantized_cases
 from kernel_cases import CASES
 from models import agrees, build
 
@@ -22,7 +23,7 @@ SAMPLE = ["3x3 odd channels", "depthwise", "transposed", "matmul", "attention", 
 
 def offered(tuner, layer):
     offers = [offer for family in tuner.backend.families if (offer := family(layer, tuner.machine))]
-    if tuner.device.name.startswith("simulated") and len(offers) > 1:
+    if tuner.device.name.startswith("simulated sm") and len(offers) > 1:
         offers.pop()  # a large layer's plain loops take the interpreter minutes
     return list(dict.fromkeys(each[n * (len(each) - 1) // (TRIED - 1)] for each in offers for n in range(TRIED)))
 
@@ -40,7 +41,7 @@ def each_tactic(monkeypatch):
         tactics = offered(tuner, placed.layer)[: 1 if is_scaffolding else None]
         counts.append(len(tactics))
         tactic = tactics[min(turn, len(tactics) - 1)]
-        return tuning.Choice(placed, [tactic], tactic, None, (Trial(str(tactic), None),))
+        return tuning.Choice(placed, [tactic], tactic, (), (Trial(str(tactic), None),))
 
     monkeypatch.setattr(tuning.Tuner, "_shortlist", forced)
     monkeypatch.setattr(tma, "FEWEST_RESULTS", 0)
@@ -55,6 +56,35 @@ def test_every_tactic_agrees_with_the_reference(name, device, monkeypatch):
     proto, feeds = CASES[name]
     for _ in each_tactic(monkeypatch):
         agrees(proto, *feeds, device=device, precision="fp16" if device == "cuda" else "fp32")
+
+
+@pytest.mark.parametrize("name", quantized_cases.CASES)
+@pytest.mark.parametrize("where", ["cpu", "amx", "simulated", "gpu"])
+def test_every_integer_tactic_is_exact(name, where, request, monkeypatch):
+    proto, feeds = quantized_cases.CASES[name]
+    device = "cpu" if where == "cpu" else request.getfixturevalue(where)
+    for _ in each_tactic(monkeypatch):
+        layers = agrees(proto, *feeds, device=device, tolerance=1e-9).report.layers
+        assert {x.precision for x in layers if x.kind.startswith(("Conv", "Depthwise", "MatMul"))} == {"int8"}
+
+
+@pytest.mark.parametrize("name", ["odd", "deep", "matmul"])
+@pytest.mark.parametrize("target", ["avx512vnni", "avx512", "avx2vnni", "avx2", "sse4"])
+def test_bytes_do_not_saturate_on_any_processor(name, target, monkeypatch):
+    if target not in supported_targets():
+        pytest.skip(f"this processor has no {target}")
+    monkeypatch.setenv("CAMSHAFT_CPU_TARGET", target)
+    proto, feeds = quantized_cases.CASES[name]
+    agrees(proto, *feeds, tolerance=1e-9)
+
+
+@pytest.mark.parametrize("name", [*SAMPLE, "3x3 open", "1x1", "grouped"])
+@pytest.mark.parametrize("where", ["amx", "gpu"])
+def test_every_tactic_in_bf16(name, where, request, monkeypatch):
+    proto, feeds = CASES[name]
+    device = request.getfixturevalue(where)
+    for _ in each_tactic(monkeypatch):
+        assert agrees(proto, *feeds, device=device, precision="bf16", tolerance=3e-2).report.precision == "bf16"
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -74,25 +104,32 @@ def test_narrower_vectors(name, target, monkeypatch):
     assert target in agrees(proto, *feeds).report.device
 
 
-@pytest.mark.parametrize("name", SAMPLE)
-@pytest.mark.parametrize(("target", "magic"), [("neon", b"\xb7\x00"), ("sm_80", b"\xbe\x00"), ("sm_90", b"\xbe\x00")])
-def test_kernels_compile_for_absent_hardware(name, target, magic, monkeypatch, request, compilers):
+@pytest.mark.parametrize(
+    ("name", "precision", "target"),
+    [
+        *itertools.product(SAMPLE, ["fp16"], ["neon", "sm_80", "sm_90"]),
+        *itertools.product(["3x3"], ["int8"], ["neon", "amx", "avx2vnni", "sm_80", "sm_90"]),
+        *itertools.product(["3x3"], ["bf16"], ["amx", "sm_90"]),
+    ],
+)
+def test_kernels_compile_for_absent_hardware(name, precision, target, monkeypatch, request, compilers):
     """The first tactic of each family gives an ELF file for that machine."""
+    magic = b"\xbe\x00" if target.startswith("sm_") else b"\xb7\x00" if target == "neon" else b"\x3e\x00"
     kind, jobs, shortlist = (
-        "cpu" if target == "neon" else request.getfixturevalue("simulated"),
+        request.getfixturevalue("simulated") if target.startswith("sm_") else "cpu",
         [],
         tuning.Tuner._shortlist,
     )
 
     def spy(tuner, placed):
-        machine = tuning.Machine(**vars(tuner.machine) | {"target": target})
+        machine = tuning.Machine(**vars(tuner.machine) | {"target": target, "precision": precision})
         offers = [offer for family in tuner.backend.families if (offer := family(placed.layer, machine))]
         jobs.extend(Job(kind, target, placed.layer, offer[0], cache_folder()) for offer in offers[:-1] or offers)
         return shortlist(tuner, placed)
 
     monkeypatch.setattr(tuning.Tuner, "_shortlist", spy)
     monkeypatch.setattr(tma, "FEWEST_RESULTS", 0)
-    build(CASES[name][0], kind, precision="fp16")
+    build((quantized_cases.CASES if precision == "int8" else CASES)[name][0], kind, precision=precision)
     assert kind == "cuda" or compile_pool(target)[18:20] == magic
     for kernel in compilers.compile(jobs):
         assert not isinstance(kernel, str), kernel

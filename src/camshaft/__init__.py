@@ -1,6 +1,7 @@
 """An inference compiler: from a trained model to a verified engine for an NVIDIA GPU or a CPU."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from camshaft.errors import (
@@ -16,24 +17,41 @@ from camshaft.errors import (
 )
 
 if TYPE_CHECKING:
-    from camshaft.api import Engine, build, load
+    from camshaft.api import Engine, build, calibrate, load
+    from camshaft.readers.calibration_cache import Calibration
+    from camshaft.runtime.data import ImageRecipe
+    from camshaft.tools.convert import convert
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # ONNX Runtime would report on the models that it opens
 
 __version__ = "0.1.0"
 __all__ = [
+    "Calibration",
     "CamshaftError",
     "DeviceError",
     "EncryptionError",
     "Engine",
     "EngineFileError",
+    "ImageRecipe",
     "InputError",
     "ModelError",
     "OptionError",
     "UnsupportedError",
     "VerificationError",
     "build",
+    "calibrate",
+    "convert",
     "load",
 ]
-_HOMES = {"Engine": "camshaft.api", "build": "camshaft.api", "load": "camshaft.api"}
+_HOMES = {
+    "Calibration": "camshaft.readers.calibration_cache",
+    "Engine": "camshaft.api",
+    "ImageRecipe": "camshaft.runtime.data",
+    "build": "camshaft.api",
+    "calibrate": "camshaft.api",
+    "convert": "camshaft.tools.convert",
+    "load": "camshaft.api",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copyreg
+import dataclasses
 import importlib.util
 import os
 import warnings
@@ -10,15 +11,18 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from camshaft.errors import DeviceError, EngineFileError
+from camshaft.errors import DeviceError, EngineFileError, OptionError
 from camshaft.runtime import engine_file
-from camshaft.runtime.cpu.targets import usable_cores
+from camshaft.runtime.cpu.targets import supported_targets, usable_cores
 from camshaft.runtime.device import Device, open_device
 from camshaft.runtime.encryption import GivenKey, find_key
 from camshaft.runtime.engine import Engine
 
 if TYPE_CHECKING:
     from camshaft.builder.progress import Progress
+    from camshaft.readers import Model
+    from camshaft.readers.calibration_cache import Calibration
+    from camshaft.runtime.data import ImageRecipe
 
 
 def build(
@@ -31,11 +35,17 @@ def build(
     outputs: Sequence[str] | None = None,
     weights: str | os.PathLike[str] | None = None,
     signature: str | None = None,
+    calibration: Any = None,
+    calibration_method: str = "mse",
+    recipe: ImageRecipe | None = None,
+    error_budget: float | None = None,
+    layer_precisions: Mapping[str, str] | None = None,
     effort: int = 2,
     threads: int | None = None,
     fallback: bool = True,
     verify: bool | Mapping[str, Any] = True,
     custom: Mapping[str, Callable[..., Any]] | None = None,
+    cpu_layers: Sequence[str] = (),
     workspace: int | None = None,
     timing_cache: str | os.PathLike[str] | None = None,
     key: GivenKey = None,
@@ -46,17 +56,23 @@ def build(
     Args:
         model: a path, whose format is found by its content, an `onnx.ModelProto` or a PyTorch program.
         device: `cpu`, `cuda`, `cuda:1`, or `auto` for a GPU if one works.
-        precision: `fp32`, `tf32` or `fp16`. Inputs and outputs keep the model's types.
+        precision: `fp32`, `tf32`, `fp16`, `bf16` or `int8`. Inputs and outputs keep the model's types.
         shapes: for some inputs, one shape or (smallest, usual, largest). The rest stays open.
         inputs: the tensors at which the engine starts, if not the model's inputs.
         outputs: the tensors at which it ends.
         weights: the weights file of a Keras JSON model.
         signature: the one to take from a SavedModel.
+        calibration: for `int8`, an iterable of input dicts, a folder of samples, a cache file or a `Calibration`.
+        calibration_method: `mse`, `minmax`, `percentile` or `entropy`.
+        recipe: how images in a calibration folder become inputs.
+        error_budget: the relative error against FP32 beyond which the most sensitive layers stay in floats.
+        layer_precisions: a precision for the nodes that each name or pattern, such as `head/*`, matches.
         effort: from 0, which times nothing, to 3, the widest search.
         threads: on a CPU; by default the cores that this process may use.
         fallback: whether ONNX Runtime may run the nodes that have no kernel.
         verify: whether to compare with ONNX Runtime, or a dict of real inputs to compare on.
         custom: for each custom operator, a function that builds it from standard ones.
+        cpu_layers: names of nodes, or patterns, that an engine for a GPU runs on the CPU.
         workspace: the most bytes of scratch memory that a tactic may use.
         timing_cache: a file of timings to read and add to, besides the cache folder.
         key: text, bytes or the Path of a key file; by default $CAMSHAFT_KEY. It opens an encrypted model, keeps
@@ -64,18 +80,59 @@ def build(
         progress: is told of each stage.
     """
     from camshaft.builder.build import build_engine
+    from camshaft.builder.int8.ranges import ranges_for
     from camshaft.builder.options import Options
     from camshaft.builder.progress import Progress
     from camshaft.readers import Reading, read_model
 
-    options = Options(precision, {} if shapes is None else shapes, inputs, outputs, effort, fallback, workspace)
+    shapes, progress = {} if shapes is None else shapes, progress or Progress()
+    options = Options(
+        precision, shapes, inputs, outputs, effort, fallback, workspace, cpu_layers, layer_precisions or {}
+    )
+    if precision != "int8" and calibration is not None:
+        raise OptionError(f"calibration is for the precision int8, not {precision}")
+    if error_budget is not None and not (isinstance(error_budget, int | float) and error_budget > 0):
+        raise OptionError(f"the error budget must be a positive number, such as 0.05, not {error_budget!r}")
     chosen, key = _device_to_build_on(device, threads), find_key(key)
-    reading = Reading(_path(weights), signature, inputs, outputs, options.shapes, custom or {}, key or False)
-    read = read_model(model, reading)
+    read = read_model(model, Reading(_path(weights), signature, inputs, outputs, shapes, custom or {}, key or False))
     read.source.secret |= key is not None
-    engine = build_engine(read, chosen, options, verify, progress or Progress(), _path(timing_cache))
+    _cut(read, inputs, outputs)
+    examples = []
+    if precision == "int8":
+        ranges = ranges_for(read, calibration, calibration_method, shapes, recipe, progress)
+        options, examples = dataclasses.replace(options, scales=ranges.scales), ranges.examples
+    engine = build_engine(read, chosen, options, verify, progress, _path(timing_cache), examples, error_budget)
     engine.key = key
     return engine
+
+
+def calibrate(
+    model: Any,
+    data: Any,
+    *,
+    method: str = "mse",
+    recipe: ImageRecipe | None = None,
+    shapes: Mapping[str, Any] | None = None,
+    inputs: Sequence[str] | None = None,
+    outputs: Sequence[str] | None = None,
+    weights: str | os.PathLike[str] | None = None,
+    signature: str | None = None,
+    custom: Mapping[str, Callable[..., Any]] | None = None,
+    key: GivenKey = None,
+    progress: Progress | None = None,
+) -> Calibration:
+    """Finds the range of every float tensor, for `build` or to save as TensorRT's calibration cache.
+
+    `data` is an iterable of input dicts or a folder of samples. The other arguments are those of `build`.
+    """
+    from camshaft.builder.int8 import calibration
+    from camshaft.builder.progress import Progress
+    from camshaft.readers import Reading, read_model
+    from camshaft.runtime.data import ImageRecipe
+
+    reading = Reading(_path(weights), signature, inputs, outputs, shapes or {}, custom or {}, find_key(key) or False)
+    read = _cut(read_model(model, reading), inputs, outputs)
+    return calibration.calibrate(read, data, method, shapes or {}, recipe or ImageRecipe(), progress or Progress())
 
 
 def load(
@@ -90,11 +147,9 @@ def load(
     stored, name = engine_file.read(given, key), engine_file.name_of(given)
     device = "cpu" if (device, stored.device_kind) == ("auto", "cpu") else device
     chosen = open_device(device, threads)
-    if stored.compiled and chosen.runs(stored.target):
+    reason = _misfit(stored, chosen)
+    if stored.compiled and not reason:
         return Engine(*stored.compiled, chosen, stored.target, stored.source, stored.options, stored.key)
-    reason = (
-        f"was built for {stored.target}, not {chosen.target}" if stored.compiled else "was built by another version"
-    )
     if stored.source is None:
         raise EngineFileError(f"{name} {reason}, and was saved without its model; build it again from the model")
     warnings.warn(f"{name} {reason}; rebuilding it. Save the result to skip this next time", stacklevel=2)
@@ -104,11 +159,22 @@ def load(
     from camshaft.builder.progress import Progress
     from camshaft.readers import reread
 
-    engine = build_engine(
-        reread(stored.source), _device_to_build_on(device, threads), Options(**stored.options), True, Progress()
-    )
+    options = Options(**stored.options)
+    model = _cut(reread(stored.source), options.inputs, options.outputs)
+    engine = build_engine(model, _device_to_build_on(device, threads), options, True, Progress())
     engine.key = stored.key
     return engine
+
+
+def _misfit(stored: engine_file.Stored, device: Device) -> str | None:
+    """Why its code cannot run here, if it cannot."""
+    if not stored.compiled:
+        return "was built by another version"
+    if not device.runs(stored.target):
+        return f"was built for {stored.target}, not {device.target}"
+    if (target := stored.compiled[0].cpu_target) and target not in supported_targets():
+        return f"has layers for a CPU with {target}"
+    return None
 
 
 def _pickled(engine: Engine) -> tuple[Any, ...]:
@@ -122,6 +188,12 @@ def _unpickled(content: bytes, threads: int | None) -> Engine:
 
 
 copyreg.pickle(Engine, _pickled)
+
+
+def _cut(model: Model, inputs: Sequence[str] | None, outputs: Sequence[str] | None) -> Model:
+    if inputs or outputs:
+        model.cut(inputs, outputs)
+    return model
 
 
 def _path(given: str | os.PathLike[str] | None) -> Path | None:

@@ -8,15 +8,15 @@ import xxhash
 
 from camshaft.builder.arena import Need, plan_arena
 from camshaft.builder.tuning import Choice
-from camshaft.graph.extents import Extent, product
+from camshaft.graph.extents import Extent, Shape, product
 from camshaft.graph.layer import Layer, Operand
 from camshaft.graph.tensor import Graph
 from camshaft.kernels.tactic import Tactic
-from camshaft.passes.layers import PlacedLayer
+from camshaft.passes.layers import PlacedLayer, named_places
 from camshaft.passes.layout import Buffer, Layout, Place
 from camshaft.runtime.cpu.device import host_memory
 from camshaft.runtime.dlpack import array_at
-from camshaft.runtime.program import Launch, Plan, Port, Segment
+from camshaft.runtime.program import Launch, Plan, Port, Segment, Sighting
 
 
 @dataclass
@@ -29,7 +29,8 @@ def assemble(
     graph: Graph, layout: Layout, layers: Sequence[PlacedLayer], tunings: Sequence[Tuned], target: str, overlaps: bool
 ) -> Segment:
     constants, ports = _Constants(target), [*layout.inputs.values(), *layout.outputs.values()]
-    plans = tuple(_plan(layers, tuned, ports, constants, overlaps) for tuned in tunings)
+    named = named_places(graph, layout)
+    plans = tuple(_plan(layers, tuned, ports, constants, overlaps, named) for tuned in tunings)
     inputs, outputs = (
         tuple(Port(name, t.dtype, t.shape) for name, t in side.items()) for side in (graph.inputs, graph.outputs)
     )
@@ -37,7 +38,12 @@ def assemble(
 
 
 def _plan(
-    layers: Sequence[PlacedLayer], tuned: Tuned, ports: list[Buffer], constants: "_Constants", overlaps: bool
+    layers: Sequence[PlacedLayer],
+    tuned: Tuned,
+    ports: list[Buffer],
+    constants: "_Constants",
+    overlaps: bool,
+    named: Mapping[str, tuple[Shape, Place, int]],
 ) -> Plan:
     users: dict[Buffer, list[int]] = {}
     for number, placed in enumerate(layers):
@@ -76,7 +82,12 @@ def _plan(
         )
         for number, (placed, choice) in enumerate(zip(layers, tuned.choices, strict=True))
     ]
-    return Plan(tuple(tuned.sizes.items()), tuple(slots), tuple(launches))
+    sightings = tuple(
+        Sighting(name, place.buffer.dtype, shape, regions[place.buffer], place.offset, place.strides, writer)
+        for name, (shape, place, writer) in named.items()
+        if place.buffer in regions
+    )
+    return Plan(tuple(tuned.sizes.items()), tuple(slots), tuple(launches), sightings)
 
 
 class _Constants:

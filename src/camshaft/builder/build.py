@@ -1,10 +1,11 @@
-"""From a model to a verified engine, stage by stage."""
+"""From a model to a verified engine: settles each layer's precision, compiles, verifies and times."""
 
 import contextlib
+import dataclasses
 import itertools
 import statistics
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,123 +13,171 @@ import numpy as np
 
 from camshaft.builder import samples
 from camshaft.builder.cache import cache_folder
+from camshaft.builder.int8.accuracy import accuracy_of, floats_for_budget
+from camshaft.builder.int8.calibration import in_batches
+from camshaft.builder.int8.qdq import is_quantized, products
+from camshaft.builder.int8.speed import fastest
+from camshaft.builder.observing import Arrays, copy_of, outputs_of
 from camshaft.builder.options import Options
+from camshaft.builder.programs import Built, compile_model
 from camshaft.builder.progress import Progress
-from camshaft.builder.segments import SegmentCompiler
 from camshaft.builder.timings import Timings
 from camshaft.builder.verification import Verifier
+from camshaft.builder.widening import layers_at_fault, out_of_range
 from camshaft.builder.workshop import Workshop
-from camshaft.errors import InputError, UnsupportedError, VerificationError
-from camshaft.operators.inputs import declare_inputs
-from camshaft.operators.lowering import lower, refusal
-from camshaft.operators.scopes import Scope
-from camshaft.passes.stages import live_hosts
-from camshaft.readers import Model, reread
+from camshaft.errors import InputError, OptionError, VerificationError
+from camshaft.graph.indexing import concrete
+from camshaft.operators.naming import name_of
+from camshaft.operators.placement import nodes_named
+from camshaft.readers import Model
 from camshaft.runtime.device import Device
 from camshaft.runtime.engine import Engine
-from camshaft.runtime.program import Fallback, HostStep, Port, Program, Segment, sizes_in
-from camshaft.runtime.report import FallbackNode, Report
+from camshaft.runtime.program import Fallback, HostStep, Segment
+from camshaft.runtime.report import Verification
 from camshaft.runtime.timing import compute_seconds, seconds_by_step
 
 Verify = bool | Mapping[str, Any]
 
 
 def build_engine(
-    model: Model, device: Device, options: Options, verify: Verify, progress: Progress, timing_file: Path | None = None
-) -> Engine:
+    model: Model, device: Device, options: Options, verify: Verify, progress: Progress,
+    timing_file: Path | None = None, examples: Sequence[Arrays] = (), error_budget: float | None = None,
+) -> Engine:  # fmt: skip
+    """The model has been cut already. `examples` are real inputs, by which INT8 is judged."""
     began = time.perf_counter()
     cache = None if model.source.secret else cache_folder()
     shop = Workshop(device, options, progress, cache, Timings(cache, timing_file))
-    if options.inputs or options.outputs:
-        model.cut(options.inputs, options.outputs)
-    program, report = _compile(model, shop, verify if isinstance(verify, Mapping) else {})
-    shop.timings.save()
-    engine = Engine(program, report, device, device.target, model.source, options.as_json())
+    build = _Build(model, shop, verify if isinstance(verify, Mapping) else {}, examples)
+    if error_budget is not None:
+        build.keep_within(error_budget)
+    built = build.compiled()
     if verify is not False:
-        progress.begin("Verifying")
-        _verify(model, engine, device, options, verify)
-    report.build_seconds = time.perf_counter() - began
-    return engine
+        built = build.verified(built)
+    shop.timings.save()
+    build.complete_report(built.engine)
+    built.engine.report.build_seconds = time.perf_counter() - began
+    return built.engine
 
 
-def _compile(model: Model, shop: Workshop, real: Mapping[str, Any]) -> tuple[Program, Report]:
-    device, options = shop.device, shop.options
-    shop.progress.begin("Lowering and fusing")
-    inputs = declare_inputs(model.inputs, options.shapes)
-    fed = len(inputs.sizes)
-    scope = lower(model, inputs)
-    fallbacks = tuple(dict.fromkeys(_fallbacks(scope)))
-    if fallbacks and not options.fallback:
-        raise UnsupportedError(refusal(fallbacks, "allow fallback to ONNX Runtime"))
-    hinted = sizes_in(
-        {name: x.shape for name, x in inputs.tensors.items()}, {name: np.shape(x) for name, x in real.items()}
-    )
-    usual = samples.usual_sizes(scope.inputs, hinted | inputs.usual, scope.requirements, inputs.labels)
-    compiler = SegmentCompiler(shop)
-    outputs = {str(value.name): x for value, x in zip(model.ir.graph.outputs, scope.outputs, strict=True)}
-    scope.outputs = list(outputs.values())
-    ports = tuple(Port(name, x.dtype, x.shape) for name, x in outputs.items())
-    body = compiler.body(scope, usual)
-    program = Program(body, ports, compiler.support, tuple(inputs.labels), tuple(usual[n] for n in range(fed)))
+class _Build:
+    def __init__(self, model: Model, shop: Workshop, real: Mapping[str, Any], examples: Sequence[Arrays]) -> None:
+        self.model, self.shop, self.real, self.examples = model, shop, real, examples
+        self.pins = {
+            name_of(node): precision
+            for pattern, precision in shop.options.layer_precisions.items()
+            for node in nodes_named(model.ir.graph, [pattern])
+        }
+        self.widened: list[str] = []
+        self.notes: list[str] = []
 
-    notes = []
-    if compiler.precision != options.precision:
-        notes.append(f"this device has no fast {options.precision}, so the engine runs in fp32")
-    dropped = {(t.tactic, t.problem): layer.name for layer in compiler.layers for t in layer.trials if t.is_faulty}
-    notes += [f"dropped {tactic} for {name}: {why}" for (tactic, why), name in dropped.items()]
-    report = Report(
-        model=model.source.name,
-        device=device.name,
-        precision=compiler.precision,
-        nodes=sum(node.op_type != "Constant" for node in model.ir.graph.all_nodes()),
-        layers=tuple(compiler.layers),
-        weight_bytes=compiler.weight_bytes,
-        arena_bytes=compiler.arena_bytes,
-        tactics_timed=compiler.timed,
-        timings_reused=compiler.reused,
-        fallbacks=fallbacks,
-        notes=notes,
-    )
-    return program, report
+    def _widen(self, names: Collection[str], precision: str, reason: str) -> None:
+        """The options get the pins too, so that a rebuild elsewhere is as accurate."""
+        options, pins = self.shop.options, dict.fromkeys(names, precision)
+        kept = {pattern: each for pattern, each in options.layer_precisions.items() if pattern not in pins}
+        self.shop = dataclasses.replace(self.shop, options=dataclasses.replace(options, layer_precisions=kept | pins))
+        self.pins, self.widened = self.pins | pins, [*self.widened, *pins]
+        if pins:
+            shown = ", ".join(list(pins)[:8]) + f" and {len(pins) - 8} more" * (len(pins) > 8)
+            self.notes.append(f"{reason}: {shown}")
 
+    def keep_within(self, budget: float) -> None:
+        options = self.shop.options
+        if not options.scales or not self.examples:
+            raise OptionError("an error budget needs the precision int8, and calibration data rather than a cache")
+        names = floats_for_budget(self.model, options.scales, self.pins, self.examples, budget, self.shop.progress)
+        self._widen(names, options.floats, "kept in floats for the error budget")
 
-def _fallbacks(scope: Scope) -> Iterator[FallbackNode]:
-    for host in live_hosts(scope):
-        yield from host.fallbacks
-        for inner in host.scopes:
-            yield from _fallbacks(inner)
+    def compiled(self) -> Built:
+        options = self.shop.options
 
+        def with_floats(names: Collection[str]) -> Built:
+            return compile_model(self.model, self.shop, self.pins | dict.fromkeys(names, options.floats), self.real)
 
-def _verify(model: Model, engine: Engine, device: Device, options: Options, verify: Verify) -> None:
-    program, report = engine.program, engine.report
-    requirements = [
-        requirement for step in program.body.steps if isinstance(step, Segment) for requirement in step.requirements
-    ]
-    usual = dict(enumerate(program.usual))
-    if isinstance(verify, Mapping):
-        feeds = [{name: np.asarray(array, order="C") for name, array in engine.accept(verify).items()}]
-    else:
-        two = [usual, samples.other_sizes(program.inputs, usual, requirements)]
-        feeds = [samples.made_up_inputs(program.inputs, sizes) for sizes in two if sizes is not None]
-
-    def build_up_to(outputs: Sequence[str]) -> tuple[Model, Engine]:
-        shorter = reread(model.source)
-        shorter.cut(options.inputs, outputs)
-        shapes = {name: shape for name, shape in options.shapes.items() if any(x.name == name for x in shorter.inputs)}
-        return shorter, build_engine(shorter, device, Options(options.precision, shapes, effort=0), False, Progress())
-
-    report.verification = Verifier(model, report.precision, build_up_to).verify(
-        engine, feeds, isinstance(verify, Mapping)
-    )
-    if report.verification.outcome == "failed":
-        remedy = (
-            "pass real inputs to verify on"
-            if report.precision == "fp32"
-            else "build in fp32, or pass real inputs to verify on"
+        built = with_floats(())
+        quantized = (
+            [name for name, each in products(self.model).items() if options.scales.get(str(each.x.name))]
+            if options.scales
+            else []
         )
-        raise VerificationError(f"verification failed: {report.verification.detail}; {remedy}")
-    with contextlib.suppress(InputError):  # the made-up inputs do not suit the model, as the verification says
-        _time(engine, feeds[0])
+        free = [name for name in quantized if name not in self.pins]
+        return fastest(built, free, with_floats, self._feeds(built.engine)[0][0]) if free and options.effort else built
+
+    def _fitting_examples(self, engine: Engine) -> list[Arrays]:
+        """In batches of the size that the engine was tuned for."""
+        first, *_ = *engine.program.inputs, None
+        shape = concrete(first.shape, dict(enumerate(engine.program.usual))) if first else ()
+        for feeds in (in_batches(self.examples, shape[0]) if shape and shape[0] else self.examples), self.examples:
+            with contextlib.suppress(InputError):
+                return [engine.accept(feed) for feed in feeds]
+        return []
+
+    def _feeds(self, engine: Engine) -> tuple[list[Arrays], bool]:
+        """To verify on, and whether they are real."""
+        if self.real:
+            return [{name: np.asarray(array, order="C") for name, array in engine.accept(self.real).items()}], True
+        program, usual = engine.program, dict(enumerate(engine.program.usual))
+        requirements = [each for step in program.body.steps if isinstance(step, Segment) for each in step.requirements]
+        two = [usual, samples.other_sizes(program.inputs, usual, requirements)]
+        made_up: list[Arrays] = [samples.made_up_inputs(program.inputs, sizes) for sizes in two if sizes is not None]
+        real = self._fitting_examples(engine)[:1]
+        return real + made_up[len(real) :], bool(real) and len(made_up) == 1
+
+    def verified(self, built: Built) -> Built:
+        self.shop.progress.begin("Verifying")
+        feeds, are_real = self._feeds(built.engine)
+        found = self._check(built, feeds, are_real)
+        if found.outcome == "failed" and built.floats != "fp32" and (faulty := self._at_fault(built, feeds, are_real)):
+            self._widen(faulty, "fp32", f"kept in fp32, since verification failed in {built.floats}")
+            built = self.compiled()
+            found = self._check(built, feeds, are_real)
+        if found.outcome == "failed":
+            remedy = "build in fp32, or pass" if built.floats != "fp32" else "pass"
+            raise VerificationError(f"verification failed: {found.detail}; {remedy} real inputs to verify on")
+        built.engine.report.verification = found
+        with contextlib.suppress(InputError):  # the made-up inputs do not suit the model, as the verification says
+            _time(built.engine, feeds[0])
+        return built
+
+    def _hasty(self, **changes: Any) -> Workshop:
+        options = dataclasses.replace(self.shop.options, effort=0, **changes)
+        return dataclasses.replace(self.shop, options=options, progress=Progress())
+
+    def _check(self, built: Built, feeds: Sequence[Arrays], are_real: bool) -> Verification:
+        def build_up_to(outputs: Sequence[str]) -> tuple[Model, Engine]:
+            shorter = copy_of(built.model)
+            shorter.cut(None, outputs)
+            shapes = {
+                name: x for name, x in self.shop.options.shapes.items() if name in {y.name for y in shorter.inputs}
+            }
+            shop = self._hasty(shapes=shapes, scales={}, cpu_layers=())
+            return shorter, compile_model(shorter, shop, self.pins, {}).engine
+
+        precision = "int8" if is_quantized(built.model) else built.floats
+        return Verifier(built.model, precision, build_up_to).verify(built.engine, feeds, are_real)
+
+    def _at_fault(self, built: Built, feeds: Sequence[Arrays], are_real: bool) -> list[str] | None:
+        progress = self.shop.progress
+        progress.begin("Finding the layers that need fp32")
+
+        def passes(names: Collection[str]) -> bool:
+            progress.log(f"Trying {len(names)} nodes in fp32")
+            tried = compile_model(self.model, self._hasty(), self.pins | dict.fromkeys(names, "fp32"), self.real)
+            return self._check(tried, feeds, are_real).outcome != "failed"
+
+        known = {name_of(node) for node in self.model.ir.graph.all_nodes()}
+        suspects = out_of_range(self.model, feeds) if built.floats == "fp16" else ()
+        return [name for name in layers_at_fault(built.engine.report.layers, suspects, passes) or () if name in known]
+
+    def complete_report(self, engine: Engine) -> None:
+        report, options = engine.report, self.shop.options
+        report.widened, report.notes = (*self.widened, *report.widened), self.notes + report.notes
+        if not options.scales:
+            return
+        if missing := [name for name, each in products(self.model).items() if not options.scales.get(str(each.x.name))]:
+            report.notes.append(f"{len(missing)} products have no range, so stay in floats; the first is {missing[0]}")
+        if feeds := self._fitting_examples(engine) or ([engine.accept(self.real)] if self.real else []):
+            self.shop.progress.begin("Measuring accuracy")
+            report.accuracy = accuracy_of(map(engine.run, feeds), list(outputs_of(self.model, feeds)))
 
 
 def _time(engine: Engine, feed: Mapping[str, Any]) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from camshaft.errors import OptionError
 
-PRECISIONS = ("fp32", "tf32", "fp16")
+PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "int8")
 
 
 @dataclass(frozen=True)
@@ -21,10 +21,26 @@ class Options:
     effort: int = 2
     fallback: bool = True
     workspace: int | None = None  # bytes
+    cpu_layers: Sequence[str] = ()  # patterns
+    layer_precisions: Mapping[str, str] = field(default_factory=dict)  # by pattern; a later one wins
+    scales: Mapping[str, float] = field(default_factory=dict)  # for INT8, from calibration
 
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:
             raise OptionError(f"the precision must be one of {', '.join(PRECISIONS)}, not {self.precision!r}")
+        if not isinstance(self.layer_precisions, Mapping) or not all(isinstance(x, str) for x in self.layer_precisions):
+            raise OptionError(
+                f"layer_precisions must be a dict from patterns to precisions, not {self.layer_precisions!r}"
+            )
+        for pattern, precision in self.layer_precisions.items():
+            if precision not in PRECISIONS:
+                raise OptionError(
+                    f"the precision of {pattern!r} must be one of {', '.join(PRECISIONS)}, not {precision!r}"
+                )
+            if precision == "int8" != self.precision:
+                raise OptionError(f"{pattern!r} is pinned to int8, which needs the precision int8 and calibration")
+        if not isinstance(self.cpu_layers, list | tuple) or not all(isinstance(x, str) for x in self.cpu_layers):
+            raise OptionError(f"cpu_layers must be a list of names or patterns, not {self.cpu_layers!r}")
         if self.effort not in range(4):
             raise OptionError(f"the effort must be 0, 1, 2 or 3, not {self.effort!r}")
         if self.workspace is not None and not (isinstance(self.workspace, int) and self.workspace >= 0):
@@ -34,6 +50,11 @@ class Options:
         for name, given in ("inputs", self.inputs), ("outputs", self.outputs):
             if isinstance(given, str) or (given is not None and not given):
                 raise OptionError(f"{name} must be a list of tensor names, not {given!r}")
+
+    @property
+    def floats(self) -> str:
+        """The precision of the layers that are not in integers."""
+        return "fp16" if self.precision == "int8" else self.precision
 
     def as_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self) | {"shapes": {name: np.asarray(s).tolist() for name, s in self.shapes.items()}}

@@ -20,22 +20,23 @@ from camshaft.kernels.tactic import Machine
 from camshaft.operators.scopes import HostOp, Scope
 from camshaft.passes.layers import PlacedLayer, placed_layers
 from camshaft.passes.layout import lay_out
+from camshaft.passes.missed import missed_fusions
 from camshaft.passes.pipeline import optimize
-from camshaft.passes.precision import store_as_floats, store_as_halves
+from camshaft.passes.precision import Precisions, store_as_floats, store_as_halves
 from camshaft.passes.stages import sizes_of, split_into_stages
 from camshaft.runtime.device import open_device
 from camshaft.runtime.program import Body, HostStep, OnCpu, Port, Segment, Work
-from camshaft.runtime.report import LayerReport
+from camshaft.runtime.report import LayerReport, MissedFusion
 from camshaft.runtime.segment import slot_offsets
 
 DATA_SIZE = 32  # a guess at a size that depends on data
 
 
 class SegmentCompiler:
-    def __init__(self, shop: Workshop) -> None:
-        device, precision = shop.device, shop.options.precision
+    def __init__(self, shop: Workshop, precisions: Precisions) -> None:
+        device = shop.device
         self.shop, self.device, self.backend = shop, device, backend_for(device.kind)
-        self.precision = precision if precision in self.backend.precisions else "fp32"
+        self.precisions = precisions.within(self.backend.precisions(device.target))
         self.support = self.backend.support(device.target)
         device.install(self.support)
         self.cpu_target = ""
@@ -57,7 +58,7 @@ class SegmentCompiler:
     def _host_work(self, step: HostOp, usual: Mapping[int, int]) -> tuple[Work, tuple[Body, ...]]:
         if not isinstance(step.work, OnCpu):
             return step.work, tuple(self.body(inner, usual) for inner in step.scopes)
-        cpu = SegmentCompiler(dataclasses.replace(self.shop, device=open_device("cpu")))
+        cpu = SegmentCompiler(dataclasses.replace(self.shop, device=open_device("cpu")), self.precisions)
         body = cpu.body(step.scopes[0], usual)
         self.cpu_target, self.layers = cpu.device.target, self.layers + cpu.layers
         self.timed, self.reused = self.timed + cpu.timed, self.reused + cpu.reused
@@ -65,7 +66,7 @@ class SegmentCompiler:
         return OnCpu(cpu.support), (body,)
 
     def _segment(self, graph: Graph, known: Mapping[int, int]) -> Segment:
-        device, backend = self.device, self.backend
+        device, backend, precisions = self.device, self.backend, self.precisions
         checked = {
             v for r in graph.requirements for e in (r.surplus, *r.quoted) for v in variables(e) if isinstance(v, Size)
         }
@@ -74,21 +75,24 @@ class SegmentCompiler:
         # Kernels trust their sizes, so they are tried only at sizes that the model is known to accept.
         effort = self.shop.options.effort if usual.keys() <= known.keys() and holds(graph.requirements, usual) else 0
         self._after_phase("lowered", graph)
-        graph = optimize(graph, usual, backend.rules, self._after_phase)
+        graph = optimize(
+            graph, usual, backend.rules, self._after_phase, backend.byte_types, lambda x: not precisions.pin_of(x)
+        )
         layout = lay_out(graph, backend.layout, usual)
-        if self.precision == "fp16":
-            store_as_halves(layout)
-        elif "fp16" not in backend.precisions:
+        if backend.stores_halves:
+            store_as_halves(layout, precisions)
+        else:
             store_as_floats(layout)
         for buffer in {place.buffer for place in layout.places.values()}:
             device.check_fits(evaluate(buffer.size, usual), buffer.dtype.itemsize)
-        layers, tunings = placed_layers(layout), []
+        layers, tunings = placed_layers(layout, precisions.of), []
         for point in self._tuning_points(graph, usual, sizes) if effort and device.kind == "cuda" else [usual]:
-            machine = Machine(device.target, device.units, self.precision, point, device.shared_bytes)
+            machine = Machine(device.target, device.units, precisions.usual, point, device.shared_bytes)
             tuner = Tuner(self.shop, backend, machine, effort)
             tunings.append(Tuned(point, tuner.choose(layers)))
             self.timed, self.reused = self.timed + tuner.timed, self.reused + tuner.reused
-        self.layers += [_describe(*pair, usual, device.kind) for pair in zip(layers, tunings[0].choices, strict=True)]
+        described = zip(layers, tunings[0].choices, missed_fusions(graph, layout, backend.rules), strict=True)
+        self.layers += [_describe(*each, usual, device.kind) for each in described]
         self.shop.progress.begin("Packing weights")
         segment = assemble(graph, layout, layers, tunings, device.target, backend.overlaps_layers)
         self.weight_bytes += sum(array.nbytes for array in segment.constants)
@@ -122,7 +126,19 @@ def _ports(tensors: Sequence[Tensor], sizes: Sequence[Size]) -> tuple[Port, ...]
     return tuple(ports)
 
 
-def _describe(placed: PlacedLayer, choice: Choice, usual: Mapping[int, int], device: str) -> LayerReport:
-    layer = placed.layer
-    dtype, shape = layer.result.dtype.name, concrete(layer.result.shape, usual)
-    return LayerReport(placed.name, layer.kind, placed.origins, dtype, shape, str(choice.winner), choice.trials, device)
+def _describe(
+    placed: PlacedLayer, choice: Choice, missed: tuple[MissedFusion, ...], usual: Mapping[int, int], device: str
+) -> LayerReport:
+    return LayerReport(
+        name=placed.name,
+        kind=placed.layer.kind,
+        nodes=placed.origins,
+        dtype=placed.layer.result.dtype.name,
+        shape=concrete(placed.layer.result.shape, usual),
+        tactic=str(choice.winner),
+        trials=choice.trials,
+        device=device,
+        reads=tuple(placed.after),
+        missed=missed,
+        precision=choice.winner.precision(placed.layer),
+    )

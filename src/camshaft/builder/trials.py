@@ -8,7 +8,7 @@ import numpy as np
 
 from camshaft.graph.extents import evaluate
 from camshaft.graph.layer import Layer
-from camshaft.graph.scalars import DType
+from camshaft.graph.scalars import BFLOAT16, BYTES, FLOAT16, INT8, UINT8, DType, is_float
 from camshaft.kernels.tactic import Tactic
 from camshaft.passes.layers import PlacedLayer
 from camshaft.runtime.device import Call, Device, Memory
@@ -20,6 +20,9 @@ NOISE_PERIOD = 250_007  # a prime, so that no two rows of an operand are the sam
 COMPARED_PIECES, PIECE_BYTES = 8, 1 << 17
 LARGEST_RING = 192 << 20
 ROUNDS = 7
+TOLERANCE = {"fp32": 3e-5, "tf32": 3e-3, "fp16": 3e-3, "bf16": 2e-2}
+_ROUNDING = {FLOAT16: 2e-3, BFLOAT16: 1e-2, INT8: 1e-3, UINT8: 1e-3}  # of a result to its type
+_SPREAD = {INT8: 20, UINT8: 20}
 
 
 @dataclass
@@ -32,8 +35,8 @@ class Bench:
     """`weight_bytes` is the whole network's. Timed runs take their weights from a ring of that size,
     so that they find them about as far from the processor as the finished engine will."""
 
-    def __init__(self, device: Device, sizes: Mapping[int, int], weight_bytes: int, tolerance: float) -> None:
-        self.device, self.sizes, self.tolerance = device, dict(sizes), tolerance
+    def __init__(self, device: Device, sizes: Mapping[int, int], weight_bytes: int) -> None:
+        self.device, self.sizes = device, dict(sizes)
         self._ring_size, self._turn = min(weight_bytes, LARGEST_RING), 0
         self._blocks: dict[object, Memory] = {}
 
@@ -65,19 +68,19 @@ class Bench:
         problems, packed = {}, {}
         for number, entrant in enumerate(entrants):
             got, packed[number] = self._output(placed, entrant, call(entrant))
-            if (error := _difference(got, wanted)) > self.tolerance + (2e-3 if wanted.dtype == np.float16 else 0):
+            if (error := _difference(got, wanted)) > TOLERANCE[placed.precision] + _ROUNDING.get(wanted.dtype, 0):
                 problems[number] = f"its result is off by {error:.0e}"
         times = self._race(layer, {n: (call(e), packed[n]) for n, e in enumerate(entrants) if n not in problems})
         return [Trial(str(entrant.tactic), times.get(n), problems.get(n, "")) for n, entrant in enumerate(entrants)]
 
     def _block(self, name: object, size: int, noise: DType | None = None) -> int:
-        """Memory that is kept from layer to layer. Integers are 0, which is a valid index."""
+        """Memory that is kept from layer to layer. Integers are 0, which is a valid index; bytes are values."""
         if name not in self._blocks or self._blocks[name].size < size:
             self._blocks.pop(name, None)
             memory = self._blocks[name] = self.device.allocate(size)
             if noise is not None:
-                values = np.random.default_rng(0).standard_normal(NOISE_PERIOD) * (noise.kind == "f")
-                period = self.device.hold(values.astype(noise))
+                values = np.random.default_rng(0).standard_normal(NOISE_PERIOD) * _SPREAD.get(noise, is_float(noise))
+                period = self.device.hold((np.abs(values) if noise == UINT8 else values).astype(noise))
                 for start in range(0, size, period.size):
                     self.device.copy(memory.address + start, period.address, min(period.size, size - start))
         return self._blocks[name].address
@@ -151,7 +154,9 @@ class Bench:
 
 def _difference(got: np.ndarray, wanted: np.ndarray) -> float:
     """Relative, in the Euclidean norm. An element that is a number on one side only counts as large."""
-    if got.dtype.kind != "f":
+    if got.dtype in BYTES:  # a sum next to a tie may round either way
+        return float(np.mean(np.abs(got.astype("i2") - wanted) > 1)) if got.size else 0.0
+    if not is_float(got.dtype):
         return float(np.mean(got != wanted)) if got.size else 0.0
     finite = np.isfinite(wanted)
     if not np.array_equal(finite, np.isfinite(got)):

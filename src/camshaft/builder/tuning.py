@@ -1,5 +1,6 @@
 """Finds each layer's fastest correct tactic. Layers that look alike are tuned once."""
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -17,7 +18,6 @@ from camshaft.runtime.program import Kernel
 from camshaft.runtime.report import TOO_LARGE, Trial
 
 TRIED_PER_FAMILY = {0: 1, 1: 2, 2: 5, 3: 24}  # by effort
-TOLERANCE = {"fp32": 3e-5, "tf32": 3e-3, "fp16": 3e-3}
 
 
 @dataclass
@@ -49,16 +49,16 @@ class Tuner:
         self.timed = self.reused = 0
 
     def choose(self, layers: Sequence[PlacedLayer]) -> list[Choice]:
-        choices: dict[str, Choice] = {}
+        choices: dict[tuple[str, str], Choice] = {}
         for placed in layers:
-            if placed.layer.signature not in choices:
-                choices[placed.layer.signature] = self._shortlist(placed)
+            if placed.signature not in choices:
+                choices[placed.signature] = self._shortlist(placed)
         untimed = [choice for choice in choices.values() if not choice.trials]
         self._compile([(c, t) for c in choices.values() for t in ([c.winner] if c.trials else [*c.tactics, c.plain])])
         if untimed:
             constants = [operand for placed in layers for operand in placed.layer.operands if operand.is_constant]
             weights = sum(self.machine.usually(operand.span) * operand.dtype.itemsize for operand in constants)
-            bench = Bench(self.device, self.machine.usual, weights, TOLERANCE[self.machine.precision])
+            bench = Bench(self.device, self.machine.usual, weights)
             self.progress.begin("Timing tactics", len(untimed))
             for choice in untimed:
                 self._time(choice, bench)
@@ -68,10 +68,10 @@ class Tuner:
                 choice.trials = (Trial(str(choice.winner), None, problem),)
                 self._compile([(choice, choice.plain)])
             self._log(choice, any(choice is other for other in untimed))
-        return [choices[placed.layer.signature] for placed in layers]
+        return [choices[placed.signature] for placed in layers]
 
     def _shortlist(self, placed: PlacedLayer) -> Choice:
-        layer, machine = placed.layer, self.machine
+        layer, machine = placed.layer, dataclasses.replace(self.machine, precision=placed.precision)
         *offers, plainest = filter(None, (family(layer, machine) for family in self.backend.families))
         tactics = [tactic for offer in offers or [plainest] for tactic in offer[: TRIED_PER_FAMILY[self.effort]]]
         if self.effort == 0 or tactics == [plainest[0]] or evaluate(product(layer.result.shape), machine.usual) == 0:

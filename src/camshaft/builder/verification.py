@@ -10,16 +10,24 @@ import numpy as np
 import onnx_ir as ir
 
 from camshaft.errors import InputError
+from camshaft.graph.scalars import BYTES
 from camshaft.readers import Model
 from camshaft.runtime.engine import Engine
 from camshaft.runtime.onnx_runtime import open_session
 from camshaft.runtime.report import Verification
 
 Arrays = Mapping[str, np.ndarray]
-TOLERANCE = {"fp32": 2e-4, "tf32": 2e-2, "fp16": 2e-2}  # of an output's largest value
+TOLERANCE = {"fp32": 2e-4, "tf32": 2e-2, "fp16": 2e-2, "bf16": 6e-2, "int8": 2e-2}  # of an output's largest value
 ABSOLUTE = 0.01  # the largest value counts as at least this
-KEPT_BITS = {"fp32": 20, "tf32": 10, "fp16": 10}  # of an input's mantissa, to see how sensitive the model is
+KEPT_BITS = {
+    "fp32": 20,
+    "tf32": 10,
+    "fp16": 10,
+    "bf16": 7,
+    "int8": 6,
+}  # of an input's mantissa, to see how sensitive the model is
 WIDENING = 8
+INT8_WIDENING = 3  # there, rounding the inputs already shifts as many steps as any other rounding can
 PATIENCE = 120  # seconds for the reference, on inputs that were made up
 # A rounding error can flip what these decide, and change everything after them.
 DECISIONS = frozenset(
@@ -39,8 +47,8 @@ DECISIONS = frozenset(
         "Less",
         "LessOrEqual",
         "Equal",
-        "QuantizeLinear",
         "DynamicQuantizeLinear",
+        "DynamicQuantizeMatMul",
     ]
 )
 
@@ -65,7 +73,7 @@ class Verifier:
                 doubt = doubt or f"ONNX Runtime {reason}" + ("" if are_real else "; pass real inputs to verify on")
                 continue
             try:
-                got = engine.run(feed)
+                got = self._as_amounts(engine.run(feed))
             except InputError as error:
                 return Verification("failed", f"on {shown}, which ONNX Runtime accepts: {error}")
             errors = {name: difference(got[name], array) for name, array in wanted.items()}
@@ -81,8 +89,17 @@ class Verifier:
             worst,
         )
 
+    def _as_amounts(self, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """A quantised model's bytes may be a step off."""
+        return {
+            name: x.astype("f4") if self.precision == "int8" and x.dtype in BYTES else x for name, x in arrays.items()
+        }
+
     @functools.cached_property
     def _session(self) -> Any:
+        for node in self.model.ir.graph.all_nodes():
+            if node.op_type == "MatMulNBits":
+                node.attributes.pop("accuracy_level", None)  # it would let the reference round its activations
         return open_session(self.model.serialized(), self.model.source.external, optimized=False)
 
     def _reference(self, feed: Arrays, patience: float | None) -> dict[str, np.ndarray]:
@@ -95,7 +112,7 @@ class Verifier:
         alarm.start()
         try:
             names = [output.name for output in self._session.get_outputs()]
-            return dict(zip(names, self._session.run(None, dict(feed), options), strict=True))
+            return self._as_amounts(dict(zip(names, self._session.run(None, dict(feed), options), strict=True)))
         except Exception as error:  # its errors share no base class
             raise NoReferenceError(
                 "did not finish" if options.terminate else f"failed ({str(error).strip()[-200:]})"
@@ -105,7 +122,7 @@ class Verifier:
 
     def _beyond_tolerance(self, errors: Mapping[str, float], feed: Arrays, wanted: Arrays) -> list[str]:
         has_halves = any(array.dtype == np.float16 for array in [*feed.values(), *wanted.values()])
-        precision = "fp16" if has_halves else self.precision
+        precision = "fp16" if has_halves and self.precision in ("fp32", "tf32") else self.precision
         allowed = {name: TOLERANCE[precision] if array.dtype.kind == "f" else 0 for name, array in wanted.items()}
         if all(errors[name] <= allowed[name] for name in errors):
             return []
@@ -116,7 +133,8 @@ class Verifier:
         except NoReferenceError:
             moved = dict(wanted)
         drift = {name: difference(moved[name], array) for name, array in wanted.items()}
-        return [name for name in errors if not errors[name] <= allowed[name] + WIDENING * min(drift[name], 1)]
+        widening = INT8_WIDENING if precision == "int8" else WIDENING
+        return [name for name in errors if not errors[name] <= allowed[name] + widening * min(drift[name], 1)]
 
     def _judge(self, wrong: Sequence[str], errors: Mapping[str, float], feed: Arrays, shown: str) -> Verification:
         name = max(wrong, key=errors.__getitem__)

@@ -13,17 +13,15 @@ class Precision(StrEnum):
     FP32 = "fp32"
     TF32 = "tf32"
     FP16 = "fp16"
+    BF16 = "bf16"
+    INT8 = "int8"
 
 
-class Resize(StrEnum):
-    STRETCH = "stretch"
-    CROP = "crop"
-
-
-class Layout(StrEnum):
-    AUTO = "auto"
-    NCHW = "nchw"
-    NHWC = "nhwc"
+class Method(StrEnum):
+    MSE = "mse"
+    MINMAX = "minmax"
+    PERCENTILE = "percentile"
+    ENTROPY = "entropy"
 
 
 def _device(text: str) -> str:
@@ -32,6 +30,13 @@ def _device(text: str) -> str:
     return text
 
 
+Model = Annotated[Path, typer.Argument(help="An ONNX, Keras or TensorFlow file, or a SavedModel folder.")]
+CutInputs = Annotated[list[str] | None, typer.Option(metavar="TENSOR", help="Start at this tensor. May be repeated.")]
+CutOutputs = Annotated[list[str] | None, typer.Option(metavar="TENSOR", help="End at this tensor. May be repeated.")]
+Calibration = Annotated[
+    Path | None, typer.Option(metavar="FOLDER_OR_CACHE", help="For int8: images, .npy or .npz files, or their ranges.")
+]
+MethodFlag = Annotated[Method, typer.Option(help="How calibration chooses each tensor's range.")]
 Device = Annotated[str, typer.Option(callback=_device, help="auto, cpu, cuda or cuda:N.")]
 PrecisionFlag = Annotated[Precision, typer.Option(help="Inputs and outputs keep the model's types.")]
 Threads = Annotated[
@@ -74,6 +79,14 @@ def parse_shapes(given: Sequence[str] | None) -> dict[str, Any]:
         three = tuple(tuple(size[min(at, len(size) - 1)] for size in sizes) for at in range(3))
         shapes[name] = three if ".." in shape else three[0]
     return shapes
+
+
+def parse_pins(given: Sequence[str] | None) -> dict[str, str]:
+    pairs = [text.rpartition("=")[::2] for text in given or []]
+    for pattern, precision in pairs:
+        if not pattern or precision not in list(Precision):
+            raise typer.BadParameter(f"'{pattern}={precision}' is not like head/*=fp32", param_hint="--layer-precision")
+    return dict(pairs)
 
 
 def parse_numbers(text: str, flag: str) -> list[float]:

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+ROUNDER = 1.5 * 2**23  # adding it to a small float leaves the nearest integer in the low bits
+
 
 def _divide(a: Any, b: Any) -> Any:
     """Integers truncate as in C, and a division by zero gives zero."""
@@ -37,6 +39,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "ceil": np.ceil,
     "rint": np.rint,
     "round_to_half": lambda x: x.astype("f2").astype("f4"),
+    "round_to_byte": lambda x, even: (np.rint(x) + even).astype("i4").astype("u1"),  # for an x within ±255
     "sqrt": np.sqrt,
     "exp": np.exp,
     "log": np.log,

@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, TypeAlias
 
+import ml_dtypes
 import numpy as np
 
 from camshaft.graph import extents
@@ -20,10 +21,16 @@ from camshaft.graph.functions import FUNCTIONS, PREDICATES
 DType: TypeAlias = np.dtype[Any]
 BOOL, INT32, INT64 = np.dtype(bool), np.dtype("i4"), np.dtype("i8")
 FLOAT16, FLOAT32, FLOAT64 = np.dtype("f2"), np.dtype("f4"), np.dtype("f8")
+INT8, UINT8, BFLOAT16 = np.dtype("i1"), np.dtype("u1"), np.dtype(ml_dtypes.bfloat16)
+BYTES, HALVES = (INT8, UINT8), (FLOAT16, BFLOAT16)
+
+
+def is_float(dtype: DType) -> bool:
+    return computed_as(dtype).kind == "f"
 
 
 def computed_as(dtype: DType) -> DType:
-    return FLOAT32 if dtype == FLOAT16 else dtype
+    return FLOAT32 if dtype in HALVES else dtype
 
 
 class Scalar:
@@ -194,7 +201,7 @@ def select(condition: Scalar, yes: Value, no: Value) -> Scalar:
 def apply(op: str, *values: Value) -> Scalar:
     """One of `FUNCTIONS`, worked out now if it can be."""
     args = _same_type(*values)
-    dtype = BOOL if op in PREDICATES else args[0].dtype
+    dtype = BOOL if op in PREDICATES else UINT8 if op == "round_to_byte" else args[0].dtype
     if all(arg.op == "literal" for arg in args):
         with np.errstate(all="ignore"):
             return literal(FUNCTIONS[op](*(np.array(arg.value, arg.dtype) for arg in args)), dtype)

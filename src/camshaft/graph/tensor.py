@@ -77,6 +77,9 @@ class Graph:
     inputs: dict[str, Tensor]
     outputs: dict[str, Tensor]
     requirements: list[Requirement] = field(default_factory=list)
+    named: dict[str, Tensor] = field(
+        default_factory=dict
+    )  # the model's tensors that it still has; they keep none alive
 
     def tensors(self) -> list[Tensor]:
         return in_order(self.outputs.values())

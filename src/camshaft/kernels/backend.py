@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from camshaft.graph.scalars import BYTES, DType
 from camshaft.kernels.tactic import Code, Family
 from camshaft.passes.driver import Rule
 from camshaft.passes.layout import LayoutRules
@@ -17,7 +18,9 @@ class Backend:
     layout: LayoutRules
     support: Callable[[str], bytes] = lambda target: b""  # see `Device.install`
     rules: Sequence[Rule] = ()
-    precisions: Sequence[str] = ("fp32",)
+    precisions: Callable[[str], Sequence[str]] = lambda target: ("fp32",)  # of the floats that it multiplies quickly
+    byte_types: Sequence[DType] = BYTES  # of the activations that it multiplies
+    stores_halves: bool = False  # if not, its kernels read and write float32 at every precision
     overlaps_layers: bool = False  # whether independent layers may run at the same time
 
 

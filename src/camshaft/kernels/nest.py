@@ -16,7 +16,7 @@ from camshaft.graph.extents import Atom, Axis, Extent, Shape, as_atom, at_most, 
 from camshaft.graph.indexing import affine, axes, axis, bind, concrete, dense_strides, is_static, unflatten
 from camshaft.graph.layer import Layer, Operand
 from camshaft.graph.primitives import Contraction, Conv, Map, Normalize, Reduce, Stage, loads
-from camshaft.graph.scalars import INT64, Scalar, every, lift, select, variables, walk
+from camshaft.graph.scalars import INT64, DType, Scalar, computed_as, every, lift, select, variables, walk
 from camshaft.kernels.reads import with_reads
 from camshaft.kernels.tactic import Tactic
 
@@ -139,11 +139,16 @@ def nested_weights(layer: Layer) -> Operand:
     return dataclasses.replace(op.weights, strides=dense_strides(op.weights.shape, order))
 
 
+def sum_type(op: Contraction[Operand]) -> DType:
+    """Bytes are summed in a wider type than their own."""
+    return next((node.dtype for node in walk(op.body) if node.op == "partial"), computed_as(op.x.dtype))
+
+
 def _defined(op: Contraction[Operand], shape: Shape) -> Reduce:
     if isinstance(op, Conv):
         return _convolution(op, shape)
-    (*rows, column), (k,) = axes(shape), axes(op.x.shape[-1:], "r")
-    term = op.x[*rows, k] * op.weights[(*rows[:-1], k, column)[-len(op.weights.shape) :]]
+    (*rows, column), (k,), wide = axes(shape), axes(op.x.shape[-1:], "r"), sum_type(op)
+    term = op.x[*rows, k].to(wide) * op.weights[(*rows[:-1], k, column)[-len(op.weights.shape) :]].to(wide)
     return Reduce(op.body, op.x.shape[-1:], (Stage("add", term),))
 
 
@@ -157,8 +162,8 @@ def _convolution(op: Conv[Any], shape: Shape) -> Reduce:
         reached = [(stop + pad - tap * dilation, stride) for stop, tap, stride, dilation, pad in steps]
         lands = every(lift(position % stride, INT64).equals(0) for position, stride in reached)
         value = op.x.padded((sample, source, *(position // stride for position, stride in reached)), 0)
-        term = select(lands, value, 0) * op.weights[source, channel % width, *taps]
+        value, weight = select(lands, value, 0), op.weights[source, channel % width, *taps]
     else:
         value = op.x.padded((sample, source, *(stop * s + tap * d - pad for stop, tap, s, d, pad in steps)), 0)
-        term = value * op.weights[channel, within_group, *taps]
-    return Reduce(op.body, window, (Stage("add", term),))
+        weight = op.weights[channel, within_group, *taps]
+    return Reduce(op.body, window, (Stage("add", value.to(sum_type(op)) * weight.to(sum_type(op))),))

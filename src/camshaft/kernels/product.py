@@ -11,12 +11,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from camshaft.graph.extents import Atom, Extent, Shape, ceil_divide, product, substitute
+from camshaft.graph.extents import Atom, Extent, Shape, as_atom, ceil_divide, product, slope, substitute
 from camshaft.graph.indexing import axes, axis, bind, concrete, is_static, unflatten
 from camshaft.graph.layer import Layer, Operand
 from camshaft.graph.primitives import Conv, MatMul
-from camshaft.graph.scalars import FLOAT16, FLOAT32, TRUE, Scalar, within
+from camshaft.graph.scalars import BYTES, FLOAT32, HALVES, INT8, INT32, TRUE, Scalar, within
 from camshaft.graph.scalars import substitute as substitute_in
+from camshaft.kernels.nest import sum_type
 from camshaft.kernels.reads import with_reads
 
 
@@ -36,6 +37,10 @@ class Product(ABC):
         return product(self.row_shape)
 
     @property
+    def is_integer(self) -> bool:
+        return self.weights.dtype == INT8
+
+    @property
     def taps(self) -> int:
         return math.prod(self.kernel)
 
@@ -52,6 +57,14 @@ class Product(ABC):
         """The coordinates for the body and the address in the result, given a row's coordinates."""
         index = self.target_index(row, section, column)
         return bind(axes(self.result.shape), index), self.result.address(index)
+
+    def row_strides(self) -> tuple[Extent | None, Extent | None]:
+        """The distance between rows in the input and in the result, where all rows lie evenly."""
+        row = axis("row", self.rows)
+        atom, (address, guard) = as_atom(row), self.source(row, 0, (0,) * len(self.kernel))
+        if atom is None or self.taps > 1 or guard is not TRUE or self.sections != 1:
+            return None, None
+        return slope(address, atom), slope(self.target(unflatten(row, self.row_shape), 0, 0)[1], atom)
 
     def lands(self, row: Shape, section: Extent) -> Scalar:
         """Whether a row of a section is part of the result."""
@@ -158,9 +171,11 @@ class Phases(Convolution):
 
 
 def product_of(layer: Layer, aligned: bool = False) -> Product | None:
-    """None for a layer that is no product of floats, or is better off as plain loops."""
+    """None for a layer that is no product of floats or of bytes, or is better off as plain loops."""
     op = layer.op
-    if not isinstance(op, Conv | MatMul) or op.x.dtype not in (FLOAT16, FLOAT32) or 0 in op.x.shape + op.weights.shape:
+    if not isinstance(op, Conv | MatMul) or 0 in op.x.shape + op.weights.shape:
+        return None
+    if op.x.dtype not in (BYTES if sum_type(op) == INT32 and op.weights.dtype == INT8 else (FLOAT32, *HALVES)):
         return None
     if isinstance(op, MatMul):
         return MatrixProduct(layer, op)

@@ -12,8 +12,12 @@ import numpy as np
 
 from camshaft.graph.extents import Extent, evaluate
 from camshaft.graph.layer import Layer
-from camshaft.graph.scalars import DType
+from camshaft.graph.primitives import Contraction
+from camshaft.graph.scalars import BFLOAT16, FLOAT16, FLOAT32, INT8, UINT8, DType
 from camshaft.runtime.program import Kernel
+
+_PRECISIONS = {FLOAT32: "fp32", FLOAT16: "fp16", BFLOAT16: "bf16", INT8: "int8", UINT8: "int8"}
+_MATH = {"tf32x3": "fp32", "uint8": "int8"}  # the precision of a tactic's field `math`, where the names differ
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,7 @@ class Code:
     kernel: Kernel  # complete but for what compiling adds
     stages: int = 1  # of Triton's software pipeline
     pointers: tuple[tuple[DType, int], ...] = ()  # each operand's type and alignment, for Triton's signature
+    signs: str = ""  # of the two sides of its products of bytes, such as `u8.s8`, unless both are signed
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,14 @@ class Tactic(ABC):
         """The constant `layer.weights` in the form that the code reads."""
         assert layer.weights is not None
         return layer.weights.arranged(weights)
+
+    def precision(self, layer: Layer) -> str:
+        """What a product multiplies. For other layers, the narrowest type that they read or write."""
+        op = layer.op
+        read = [op.x] if isinstance(op, Contraction) else [x for x in layer.operands if not x.is_constant]
+        named = [x.dtype for x in read if x.dtype in _PRECISIONS] or [layer.result.dtype]
+        narrowest = min(named, key=lambda dtype: dtype.itemsize)
+        return _MATH.get(kind := getattr(self, "math", ""), kind) or _PRECISIONS.get(narrowest, narrowest.name)
 
     def __str__(self) -> str:
         changed = [f for f in dataclasses.fields(self) if getattr(self, f.name) != f.default]

@@ -1,18 +1,20 @@
-"""Operators of quantised models. They are right, not quick: their products are in floats or plain loops."""
+"""Operators of quantised models. The forms that integer kernels can use become Quantize and Dequantize."""
 
+import dataclasses
+import math
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from camshaft.errors import UnsupportedError
-from camshaft.graph.compose import cast, generate, reshape
+from camshaft.graph.compose import cast, constant, generate, make, reshape, transpose
 from camshaft.graph.extents import Shape
 from camshaft.graph.functions import value_range
-from camshaft.graph.scalars import FLOAT32, INT32, DType, Scalar, apply
+from camshaft.graph.quantized import Dequantize, Quantize
+from camshaft.graph.scalars import BYTES, FLOAT32, INT32, UINT8, DType, Scalar, apply
 from camshaft.graph.tensor import Tensor
 from camshaft.operators.elementwise import clamp
-from camshaft.operators.linear import matmul
-from camshaft.operators.registry import Node, dimension, operator
+from camshaft.operators.linear import gemm, matmul
+from camshaft.operators.registry import OPERATORS, Node, dimension, only, operator
 from camshaft.operators.types import dtype_of
 from camshaft.operators.windows import conv
 
@@ -27,46 +29,62 @@ def _along(parameter: Tensor | None, i: Shape, axis: int, block: int = 0) -> Sca
     return parameter.padded((*i[:at], i[at] // block, *i[at + 1 :]) if block else (i[at],), 0)
 
 
-def _centred(x: Tensor, zero: Tensor | None, axis: int, dtype: DType, block: int = 0) -> Tensor:
-    return generate(x.shape, lambda i: x[i].to(dtype) - _along(zero and cast(zero, dtype), i, axis, block))
+def _parameter(given: Tensor | None, x: Tensor, axis: int) -> Tensor | None:
+    """As Dequantize takes it, if it has such a form."""
+    if given is None or given.size == 1:
+        return constant(0, INT32) if given is None else reshape(given, ())
+    return given if given.shape == (x.shape[dimension(axis, x.rank)],) else None
 
 
-def _quantized(value: Scalar, zero: Scalar | int, dtype: DType) -> Scalar:
-    shift = zero.to(FLOAT32) if isinstance(zero, Scalar) else zero
-    return clamp(apply("rint", value) + shift, *value_range(dtype)).to(dtype)
+def _dequantized(
+    x: Tensor, scale: Tensor | None, zero: Tensor | None, axis: int, dtype: DType, block: int = 0
+) -> Tensor:
+    factor, shift = (
+        _parameter(cast(scale, FLOAT32) if scale else constant(1, FLOAT32), x, axis),
+        _parameter(zero, x, axis),
+    )
+    is_kept = x.dtype in BYTES and not block and not x.is_formula and (x.array is None or x.rank > 1)
+    if is_kept and factor and shift and factor.array is not None:
+        at = dimension(axis, x.rank) if factor.rank or shift.rank else 0
+        return make(Dequantize(x, factor, shift, at), x.shape, dtype)
+    wide = FLOAT32 if scale else dtype
+    centred = generate(x.shape, lambda i: x[i].to(wide) - _along(zero and cast(zero, wide), i, axis, block))
+    return generate(x.shape, lambda i: centred[i] * _along(scale, i, axis, block), dtype) if scale else centred
 
 
-@operator("QuantizeLinear")
+def _centred(x: Tensor, zero: Tensor | None, axis: int, dtype: DType) -> Tensor:
+    return _dequantized(x, None, zero, axis, dtype)
+
+
+def _quantized(x: Tensor, scale: Tensor, zero: Tensor | None, axis: int, dtype: DType, block: int = 0) -> Tensor:
+    x, scale, zero = cast(x, FLOAT32), cast(scale, FLOAT32), zero or constant(0, dtype)
+    is_fixed = scale.array is not None and zero.array is not None and scale.size == zero.size == 1
+    if is_fixed and dtype in BYTES and x.array is None and not x.is_formula and 0 < only(scale).value < math.inf:
+        return make(Quantize(x, only(scale).value, only(zero).value), x.shape, dtype)
+    shift = cast(zero, FLOAT32)
+
+    def element(i: Shape) -> Scalar:
+        steps = apply("rint", x[i] / _along(scale, i, axis, block)) + _along(shift, i, axis, block)
+        return clamp(steps, *value_range(dtype)).to(dtype)
+
+    return generate(x.shape, element)
+
+
+@operator("QuantizeLinear", "com.microsoft.QuantizeLinear")
 def quantize(
     node: Node, x: Tensor, scale: Tensor, zero: Tensor | None = None,
     *, axis: int = 1, block_size: int = 0, output_dtype: int = 0, saturate: int = 1, precision: int = 0,
 ) -> Tensor:  # fmt: skip
-    dtype = zero.dtype if zero else dtype_of(output_dtype) if output_dtype else np.dtype("u1")
-    scale = cast(scale, FLOAT32)
-    return generate(
-        x.shape,
-        lambda i: _quantized(
-            x[i].to(FLOAT32) / _along(scale, i, axis, block_size), _along(zero, i, axis, block_size), dtype
-        ),
-    )
+    dtype = zero.dtype if zero else dtype_of(output_dtype) if output_dtype else UINT8
+    return _quantized(x, scale, zero, axis, dtype, block_size)
 
 
-@operator("DequantizeLinear")
+@operator("DequantizeLinear", "com.microsoft.DequantizeLinear")
 def dequantize(
-    node: Node,
-    x: Tensor,
-    scale: Tensor,
-    zero: Tensor | None = None,
-    *,
-    axis: int = 1,
-    block_size: int = 0,
-    output_dtype: int = 0,
-) -> Tensor:
-    centred, dtype = (
-        _centred(x, zero, axis, FLOAT32, block_size),
-        dtype_of(output_dtype) if output_dtype else scale.dtype,
-    )
-    return generate(x.shape, lambda i: centred[i] * _along(scale, i, axis, block_size), dtype)
+    node: Node, x: Tensor, scale: Tensor, zero: Tensor | None = None,
+    *, axis: int = 1, block_size: int = 0, output_dtype: int = 0,
+) -> Tensor:  # fmt: skip
+    return _dequantized(x, scale, zero, axis, dtype_of(output_dtype) if output_dtype else scale.dtype, block_size)
 
 
 @operator("MatMulInteger")
@@ -92,11 +110,9 @@ def _vector(parameter: Tensor | None) -> Tensor | None:
 def _requantized(sums: Tensor, factors: list[tuple[Tensor | None, int]], scale: Tensor, zero: Tensor) -> Tensor:
     def element(i: Shape) -> Scalar:
         first, second = (_along(factor and cast(factor, FLOAT32), i, axis) for factor, axis in factors)
-        return _quantized(
-            sums[i] * (first * second / _along(cast(scale, FLOAT32), i, 0)), _along(zero, i, 0), zero.dtype
-        )
+        return sums[i] * (first * second / _along(cast(scale, FLOAT32), i, 0))
 
-    return generate(sums.shape, element)
+    return _quantized(generate(sums.shape, element), constant(1, FLOAT32), zero, 0, zero.dtype)
 
 
 @operator("QLinearMatMul")
@@ -117,3 +133,41 @@ def quantized_conv(node: Node, *inputs: Tensor, **window: Any) -> Tensor:
         **window,
     )
     return _requantized(sums, [(x_scale, 1), (w_scale, 1)], scale, zero)
+
+
+@operator("com.microsoft.QGemm")
+def quantized_gemm(node: Node, *inputs: Tensor, alpha: float = 1.0, transA: int = 0, transB: int = 0) -> Tensor:
+    a, a_scale, a_zero, b, b_scale, b_zero, bias, scale, zero = [*inputs, None, None, None][:9]
+    assert a and b and a_scale and b_scale
+    a, b = (transpose(x, (1, 0)) if flipped else x for x, flipped in [(a, transA), (b, transB)])
+    sums = gemm(node, _centred(a, a_zero, 0, FLOAT32), _centred(b, b_zero, 1, FLOAT32), bias and cast(bias, FLOAT32))
+    y = generate(sums.shape, lambda i: sums[i] * (only(a_scale) * _along(b_scale, i, 1) * alpha))
+    return _quantized(y, scale, zero, 1, zero.dtype) if scale and zero else y
+
+
+def _in_floats(node: Node, triples: Sequence[Any], scale: Tensor, zero: Tensor | None = None, **given: Any) -> Tensor:
+    """ONNX Runtime's QLinearX is X between conversions. `triples` has each input with its scale and zero point."""
+    plain = dataclasses.replace(node, op_type=node.op_type.removeprefix("QLinear"))
+    floats = [_dequantized(x, s, z, 0, FLOAT32) for x, s, z in zip(*[iter(triples)] * 3, strict=True)]
+    y = OPERATORS[plain.op_type](plain, *floats, **given)
+    assert isinstance(y, Tensor)
+    return _quantized(y, scale, zero, 0, triples[0].dtype)
+
+
+@operator("com.microsoft.QLinearAdd", "com.microsoft.QLinearMul")
+def quantized_pair(node: Node, *inputs: Tensor) -> Tensor:
+    return _in_floats(node, inputs[:6], *inputs[6:])
+
+
+@operator(
+    *(f"com.microsoft.QLinear{x}" for x in ("Sigmoid", "LeakyRelu", "Softmax", "AveragePool", "GlobalAveragePool"))
+)
+def quantized_single(node: Node, *inputs: Tensor, channels_last: int = 0, opset: int = 13, **attributes: Any) -> Tensor:
+    if channels_last:
+        raise UnsupportedError("its channels come last")
+    return _in_floats(dataclasses.replace(node, opset=opset), inputs[:3], *inputs[3:], **attributes)
+
+
+@operator("com.microsoft.QLinearConcat")
+def quantized_concat(node: Node, scale: Tensor, zero: Tensor, *inputs: Tensor, axis: int) -> Tensor:
+    return _in_floats(node, inputs, scale, zero, axis=axis)

@@ -24,6 +24,10 @@ class Context:
     def has_one_reader(self, tensor: Tensor) -> bool:
         return self._uses[tensor] == 1
 
+    def still_has(self, tensor: Tensor) -> bool:
+        """A view that nothing reads can be had as long as its source can."""
+        return self._uses[tensor.op.source if isinstance(tensor.op, View) else tensor] > 0
+
     def usually(self, extent: Extent) -> int:
         return evaluate(extent, self._usual)
 
@@ -80,7 +84,14 @@ def rewrite_graph(graph: Graph, rules: Sequence[Rule], usual: Mapping[int, int])
                 tensor = twin if twin is not old else next(filter(None, (rule(old, context) for rule in rules)), None)
         if not changed:
             return graph
-        graph = dataclasses.replace(graph, outputs={name: context.current(t) for name, t in graph.outputs.items()})
+        outputs = {name: context.current(tensor) for name, tensor in graph.outputs.items()}
+        graph = dataclasses.replace(graph, outputs=outputs, named=_still_named(graph.named, context))
+
+
+def _still_named(named: Mapping[str, Tensor], context: Context) -> dict[str, Tensor]:
+    moved = {name: context.current(tensor) for name, tensor in named.items()}
+    moved |= {name: _reconnected(tensor, context) for name, tensor in moved.items() if isinstance(tensor.op, View)}
+    return {name: tensor for name, tensor in moved.items() if context.still_has(tensor)}
 
 
 def _reconnected(tensor: Tensor, context: Context) -> Tensor:

@@ -1,15 +1,16 @@
 """Turns a layout into layers: primitives over numbered operands, and what each operand stands for."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from camshaft.graph.extents import divisor
+from camshaft.graph.extents import Shape, divisor
 from camshaft.graph.indexing import dense_strides
 from camshaft.graph.layer import Layer, Operand
-from camshaft.graph.primitives import map_sources, whole_sources
-from camshaft.graph.tensor import Tensor
+from camshaft.graph.primitives import View, map_sources, whole_sources
+from camshaft.graph.tensor import Graph, Tensor
 from camshaft.passes.layout import Layout, Place
 
 
@@ -19,13 +20,18 @@ class PlacedLayer:
     arguments: list[Place | np.ndarray]  # by slot; an array is in the operand's logical order
     after: list[int]  # the layers whose results it reads
     origins: tuple[str, ...]
+    precision: str = "fp32"  # that its floats may be multiplied in
+
+    @property
+    def signature(self) -> tuple[str, str]:
+        return self.layer.signature, self.precision
 
     @property
     def name(self) -> str:
         return self.origins[0] if self.origins else "copy"
 
 
-def placed_layers(layout: Layout) -> list[PlacedLayer]:
+def placed_layers(layout: Layout, precision_of: Callable[[Tensor], str]) -> list[PlacedLayer]:
     numbers = {step: number for number, step in enumerate(layout.steps)}
     placed = []
     for step in layout.steps:
@@ -33,8 +39,20 @@ def placed_layers(layout: Layout) -> list[PlacedLayer]:
         layer = Layer(map_sources(step.op, operands.__getitem__), operands[step])
         arguments = [layout.places[tensor] if tensor.array is None else tensor.array for tensor in operands]
         after = {numbers[writer] for source in step.inputs for writer in layout.writers.get(source, [])}
-        placed.append(PlacedLayer(layer, arguments, sorted(after), step.origins))
+        placed.append(PlacedLayer(layer, arguments, sorted(after), step.origins, precision_of(step)))
     return placed
+
+
+def named_places(graph: Graph, layout: Layout) -> dict[str, tuple[Shape, Place, int]]:
+    """The model's tensors that reach memory, each with the layer that completes it, or -1 if it is an input."""
+    numbers, found = {step: number for number, step in enumerate(layout.steps)}, {}
+    for name, tensor in graph.named.items():
+        op, stored, place = tensor.op, tensor, layout.places.get(tensor)
+        if place is None and isinstance(op, View) and op.source in layout.places:
+            stored, place = op.source, layout.places[op.source].seen_through(op.index, tensor.shape)
+        if place is not None:
+            found[name] = tensor.shape, place, max((numbers[step] for step in layout.writers[stored]), default=-1)
+    return found
 
 
 def _operand(slot: int, tensor: Tensor, step: Tensor, layout: Layout) -> Operand:

@@ -13,7 +13,7 @@ from camshaft.graph.extents import Extent, Shape
 from camshaft.graph.functions import neutral
 from camshaft.graph.indexing import affine, axes, dense_strides, dot, replaced
 from camshaft.graph.primitives import Concat, Constant, Conv, Input, Map, MatMul, Scatter, View
-from camshaft.graph.scalars import DType, literal
+from camshaft.graph.scalars import BYTES, DType, literal
 from camshaft.graph.tensor import Graph, Tensor
 from camshaft.passes.orders import Order, channels_last, fastest, preferred_orders
 
@@ -42,7 +42,7 @@ class Place:
 class LayoutRules:
     """What a back end's kernels ask of memory."""
 
-    pitch: Callable[[int], int]  # the distance between rows of a given length
+    pitch: Callable[[int, DType], int]  # the distance between rows of a given length
     multiplies_rows_only: bool  # whether the right side of a product must be row-major
 
 
@@ -139,7 +139,7 @@ class _Planner:
         length = None if dimension is None else tensor.shape[dimension]
         if dimension is None or not isinstance(length, int) or length == tensor.size:
             return _dense(tensor, order)
-        padded = replaced(tensor.shape, dimension, self.rules.pitch(length))
+        padded = replaced(tensor.shape, dimension, self.rules.pitch(length, tensor.dtype))
         place = _dense(Tensor(Input(""), padded, tensor.dtype), order)
         views = [reader for reader in self.readers[tensor] if isinstance(reader.op, View)]
         fits = all(place.seen_through(v.op.index, v.shape) for v in views if isinstance(v.op, View))
@@ -165,8 +165,10 @@ class _Planner:
     def _with_ready_operands(self, tensor: Tensor) -> Tensor:
         """Copies the operands that lie in an order that the kernels would be slow on."""
         op = tensor.op
-        if isinstance(op, Conv) and (op.groups > 1 or op.x.shape[1] not in range(THIN)):
+        if isinstance(op, Conv) and (op.groups > 1 or op.x.shape[1] not in range(THIN) or op.x.dtype in BYTES):
             op = dataclasses.replace(op, x=self._contiguous(op.x, channels_last(op.x.rank)))
+        if isinstance(op, MatMul) and op.x.dtype in BYTES:
+            op = dataclasses.replace(op, x=self._contiguous(op.x, tuple(range(op.x.rank))))
         if isinstance(op, MatMul) and self.rules.multiplies_rows_only:
             op = dataclasses.replace(op, weights=self._contiguous(op.weights, tuple(range(op.weights.rank))))
         return tensor if op == tensor.op else Tensor(op, tensor.shape, tensor.dtype)

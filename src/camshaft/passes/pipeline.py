@@ -2,10 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from camshaft.graph.tensor import Graph
-from camshaft.passes import fuse, long_rows, simplify
+from camshaft.graph.quantized import Dequantize, Quantize
+from camshaft.graph.scalars import BYTES, DType
+from camshaft.graph.tensor import Graph, Tensor
+from camshaft.passes import fuse, long_rows, quantization, simplify
 from camshaft.passes.driver import Rule, rewrite_graph
+from camshaft.passes.integers import integer_rule
 from camshaft.passes.pooling import convolve_before_average
+from camshaft.passes.requantization import fold_requantization
 from camshaft.passes.siblings import sibling_rule
 
 
@@ -14,20 +18,27 @@ def optimize(
     usual: Mapping[int, int],
     device_rules: Sequence[Rule] = (),
     after_phase: Callable[[str, Graph], None] = lambda name, graph: None,
+    byte_types: Sequence[DType] = BYTES,
+    may_be_integer: Callable[[Tensor], bool] = lambda product: True,
 ) -> Graph:
-    """`device_rules` make the primitives that only one back end has kernels for."""
+    """`device_rules` make the primitives that only one back end has kernels for; it multiplies `byte_types`."""
 
     def phase(name: str, *rules: Rule) -> None:
         nonlocal graph
         graph = rewrite_graph(graph, rules, usual)
         after_phase(name, graph)
 
+    if any(isinstance(tensor.op, Quantize | Dequantize) for tensor in graph.tensors()):
+        phase("choose signs", quantization.sign_rule(byte_types))
+        phase("multiply integers", quantization.quantize_early, integer_rule(byte_types, may_be_integer))
+        phase("dequantize in readers", quantization.dequantize_in_reader)
+        phase("spell out conversions", quantization.spell_out)
     phase("nest concats", simplify.extend_concat)
     phase("simplify", simplify.copy_to_view, simplify.fold_padding, simplify.activate_before_concat)
     phase(
         "fuse epilogues", simplify.drop_repeated_activation, fuse.fuse_epilogue, fuse.map_before_view, fuse.inline_map
     )
-    phase("fold scaling", simplify.fold_scaling, simplify.multiply_by_reciprocal)
+    phase("fold scaling", simplify.fold_scaling, fold_requantization, simplify.multiply_by_reciprocal)
     phase("move pooling", convolve_before_average)
     phase("device patterns", *device_rules)
     phase("merge siblings", sibling_rule(graph))

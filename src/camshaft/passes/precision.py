@@ -1,31 +1,62 @@
 """Chooses the buffers that hold halves. Arithmetic in registers is always in float32."""
 
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
 import numpy as np
 
 from camshaft.graph.primitives import Attention, Contraction, Map, Primitive, Recurrent, expressions, whole_sources
-from camshaft.graph.scalars import FLOAT16, FLOAT32, walk
+from camshaft.graph.scalars import BFLOAT16, FLOAT16, FLOAT32, DType, walk
+from camshaft.graph.tensor import Tensor
 from camshaft.passes.layout import Buffer, Layout
 
 HUGE = 6e4  # about where halves end
+FLOATS = ("fp32", "tf32", "bf16", "fp16")  # the widest range first
+HALF_TYPES = {"fp16": FLOAT16, "bf16": BFLOAT16}
 
 
-def store_as_halves(layout: Layout) -> None:
+@dataclass(frozen=True)
+class Precisions:
+    usual: str  # one of FLOATS
+    pinned: Mapping[str, str] = field(default_factory=dict)  # by the name of a node
+
+    def within(self, available: Sequence[str]) -> "Precisions":
+        """What a device is not quick at, it does in float32."""
+        pinned = {name: each if each in (*available, "int8") else "fp32" for name, each in self.pinned.items()}
+        return Precisions(self.usual if self.usual in available else "fp32", pinned)
+
+    def pin_of(self, tensor: Tensor) -> str | None:
+        """Where nodes with several pins were fused, the widest counts."""
+        pins = {self.pinned.get(name) for name in tensor.origins}
+        return next((each for each in FLOATS if each in pins), None)
+
+    def of(self, tensor: Tensor) -> str:
+        return self.pin_of(tensor) or self.usual
+
+
+def store_as_halves(layout: Layout, precisions: Precisions) -> None:
     """Narrows what tensor cores read and write. Sums, statistics and masks in between stay wide."""
-    wanted: set[Buffer] = set()
+    wanted: dict[Buffer, DType] = {}
     huge: set[Buffer] = set()
+    kept = set(layout.ports)
     for step in layout.steps:
-        op, reads_huge = step.op, any(layout.places[x].buffer in huge for x in step.inputs if x in layout.places)
-        if isinstance(op, Contraction | Attention | Recurrent):
-            wanted.update(layout.places[x].buffer for x in [step, *whole_sources(op)] if x in layout.places)
-        if isinstance(op, Contraction | Recurrent) and op.weights.dtype == FLOAT32 and op.weights.array is not None:
-            reads_huge = reads_huge or _is_huge(op.weights.array)
-            layout.weight_types[step] = FLOAT32 if reads_huge else FLOAT16
-        spreads = isinstance(op, Map | Contraction)  # a norm or a softmax brings values back into range
+        op, half = step.op, HALF_TYPES.get(precisions.of(step))
+        read = [layout.places[x].buffer for x in step.inputs if x in layout.places]
+        reads_huge = not huge.isdisjoint(read)
+        if half is None and precisions.pin_of(step):
+            kept.update([layout.places[step].buffer, *read])
+        if half is not None and isinstance(op, Contraction | Attention | Recurrent):
+            for buffer in (layout.places[x].buffer for x in [step, *whole_sources(op)] if x in layout.places):
+                wanted[buffer] = BFLOAT16 if wanted.get(buffer) is BFLOAT16 else half
+            if not isinstance(op, Attention) and op.weights.dtype == FLOAT32 and op.weights.array is not None:
+                reads_huge = reads_huge or _is_huge(op.weights.array)
+                layout.weight_types[step] = FLOAT32 if reads_huge and half == FLOAT16 else half
+        spreads = isinstance(op, Map | Contraction) and step.dtype.kind == "f"  # a norm brings values back into range
         if spreads and (reads_huge or _uses_huge_constant(op)):
             huge.add(layout.places[step].buffer)
-    for buffer in wanted - huge - layout.ports:
-        if buffer.dtype == FLOAT32:
-            buffer.dtype = FLOAT16
+    for buffer, dtype in wanted.items():
+        if buffer.dtype == FLOAT32 and buffer not in kept and not (buffer in huge and dtype == FLOAT16):
+            buffer.dtype = dtype
 
 
 def store_as_floats(layout: Layout) -> None:

@@ -86,12 +86,14 @@ def split_into_stages(scope: Scope) -> Staged:
             earlier = {
                 t: Tensor(Input(name), t.shape, t.dtype) for t, name in passed.items() if stage[t] < number and t.inputs
             }
-            steps.append(_graph(outputs, earlier, due))
+            steps.append(_graph(outputs, earlier, due, scope.named))
         steps += [host for host in hosts if stage[host] == number]
     return Staged(steps, names | passed, list(results))
 
 
-def _graph(outputs: dict[str, Tensor], earlier: dict[Tensor, Tensor], requirements: list[Requirement]) -> Graph:
+def _graph(
+    outputs: dict[str, Tensor], earlier: dict[Tensor, Tensor], requirements: list[Requirement], named: dict[str, Tensor]
+) -> Graph:
     new = dict(earlier)
     for tensor in in_order(outputs.values()) if earlier else ():
         if tensor not in new and any(source in new for source in tensor.inputs):
@@ -100,4 +102,5 @@ def _graph(outputs: dict[str, Tensor], earlier: dict[Tensor, Tensor], requiremen
             )
             new[tensor].origins = tensor.origins
     outputs = {name: new.get(tensor, tensor) for name, tensor in outputs.items()}
-    return Graph({t.op.name: t for t in in_order(outputs.values()) if isinstance(t.op, Input)}, outputs, requirements)
+    inputs = {t.op.name: t for t in in_order(outputs.values()) if isinstance(t.op, Input)}
+    return Graph(inputs, outputs, requirements, {name: new.get(tensor, tensor) for name, tensor in named.items()})

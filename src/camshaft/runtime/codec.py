@@ -41,7 +41,7 @@ class Encoder:
             case np.ndarray():
                 return {"array": [self.blob(item), item.dtype.str, item.shape]}
             case np.dtype():
-                return {"dtype": item.str}
+                return {"dtype": item.name if item.kind == "V" else item.str}  # bfloat16 has no code
             case Symbolic():
                 return {"Symbolic": self.encode(tuple(item.terms.items()))}
             case Size():

@@ -12,7 +12,7 @@ from camshaft.runtime import container, encryption
 from camshaft.runtime.codec import Encoder, decode
 from camshaft.runtime.encryption import GivenKey, Key
 from camshaft.runtime.files import atomic_output, mapped
-from camshaft.runtime.program import CONVENTION, Program
+from camshaft.runtime.program import CONVENTION, OLDEST_CONVENTION, Program
 from camshaft.runtime.report import Report
 from camshaft.runtime.source import ModelSource
 
@@ -84,7 +84,7 @@ def _if_encrypted(given: Path | bytes) -> memoryview | None:
 
 
 def _stored(header: dict[str, Any], blobs: Sequence[memoryview], key: Key | None = None) -> Stored:
-    compiled = decode(header["compiled"], blobs) if header["convention"] == CONVENTION else None
+    compiled = decode(header["compiled"], blobs) if OLDEST_CONVENTION <= header["convention"] <= CONVENTION else None
     source = _source(header["source"], blobs)
     if source:
         source.secret = key is not None

@@ -10,7 +10,8 @@ from camshaft.graph.extents import Extent, Shape, Size, as_atom
 from camshaft.graph.scalars import DType
 from camshaft.graph.tensor import Requirement
 
-CONVENTION = 1  # raise it when stored programs or kernels would no longer run right; they are then rebuilt
+CONVENTION = 2  # raise it with any change to stored programs, reports or kernels
+OLDEST_CONVENTION = 1  # that still runs right; an engine of an older or a newer one is rebuilt
 
 
 @dataclass(frozen=True)
@@ -86,12 +87,26 @@ class Slot:
 
 
 @dataclass(frozen=True)
+class Sighting:
+    """Where a tensor of the model lies once a launch has ended, for whoever runs the launches one by one."""
+
+    name: str
+    dtype: DType  # as it is stored
+    shape: Shape
+    region: int
+    offset: Extent  # in elements, as the strides are
+    strides: Shape
+    after: int  # -1 for what comes from an earlier step
+
+
+@dataclass(frozen=True)
 class Plan:
     """One way to run a segment, at any sizes. Regions are numbered: inputs, outputs, slots, constants."""
 
     tuned_for: tuple[tuple[int, int], ...]  # each size's number and value
     slots: tuple[Slot, ...]
     launches: tuple[Launch, ...]
+    sightings: tuple[Sighting, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,13 @@ class Trial:
 
 
 @dataclass(frozen=True)
+class MissedFusion:
+    fusion: str
+    other: str  # the layer that it stayed apart from, if that has a name
+    reason: str
+
+
+@dataclass(frozen=True)
 class LayerReport:
     name: str
     kind: str
@@ -28,6 +35,9 @@ class LayerReport:
     tactic: str
     trials: tuple[Trial, ...]
     device: str = ""  # "cpu" or "cuda"
+    precision: str = ""
+    reads: tuple[int, ...] = ()  # the layers whose results it reads, counted from its segment's first
+    missed: tuple[MissedFusion, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -42,6 +52,15 @@ class Verification:
     outcome: Literal["passed", "failed", "inconclusive", "skipped"]
     detail: str  # what was compared, or why nothing was
     error: float | None = None  # the largest difference, relative to the largest value of its output
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """Of an INT8 engine against the model in FP32, on some of the calibration data."""
+
+    samples: int
+    error: float  # the Euclidean norm of the difference over that of the output, for the worst output
+    agreement: float | None = None  # how often the top class is the same, if the first output is rows of scores
 
 
 @dataclass
@@ -60,6 +79,8 @@ class Report:
     build_seconds: float = 0.0
     fallbacks: tuple[FallbackNode, ...] = ()
     notes: list[str] = field(default_factory=list)
+    accuracy: Accuracy | None = None
+    widened: tuple[str, ...] = ()  # the nodes that the builder kept in a wider type, for accuracy or for speed
 
     @property
     def fallback_ops(self) -> list[str]:

@@ -73,7 +73,7 @@ class LoadedHostStep:
         if isinstance(step.work, OnCpu):
             device = open_device("cpu")
             device.install(step.work.support)
-        self.step, self._bodies = step, [LoadedBody(body, device) for body in step.bodies]
+        self.step, self.bodies = step, [LoadedBody(body, device) for body in step.bodies]
         self._repeaters: list[Repeater] = []  # that are idle
         if isinstance(step.work, Fallback):
             self._session = open_session(
@@ -92,13 +92,13 @@ class LoadedHostStep:
                 except Exception as error:  # its errors share no base class
                     raise InputError(f"ONNX Runtime failed in {self.step.name} on these inputs: {error}") from error
             case Branch():
-                results = self._bodies[0 if arguments[0].item() else 1](arguments[1:], sizes)
+                results = self.bodies[0 if arguments[0].item() else 1](arguments[1:], sizes)
             case Loop(carried):
                 results = self._loop(carried, arguments, sizes)
             case Repeat(carried):
                 results = self._repeat(carried, arguments, sizes)
             case OnCpu():
-                results = self._bodies[0](arguments, sizes)
+                results = self.bodies[0](arguments, sizes)
             case Refusal(reason):
                 raise InputError(f"these inputs take a branch that cannot run at their shapes: {reason}")
         _receive(self.step.outputs, results, values, sizes)
@@ -116,9 +116,9 @@ class LoadedHostStep:
         try:
             repeater = self._repeaters.pop()
         except IndexError:
-            (segment,) = self._bodies[0].steps
+            (segment,) = self.bodies[0].steps
             assert isinstance(segment, LoadedSegment)
-            repeater = Repeater(segment, self._bodies[0].body, carried)
+            repeater = Repeater(segment, self.bodies[0].body, carried)
         try:
             return repeater.run(arguments, sizes)
         finally:
@@ -134,7 +134,7 @@ class LoadedHostStep:
         for turn in itertools.count():
             if turn >= limit.item() or not goes_on.item():
                 break
-            goes_on, *results = self._bodies[0]([np.array(turn, np.int64), np.array(True), *state, *captured], sizes)
+            goes_on, *results = self.bodies[0]([np.array(turn, np.int64), np.array(True), *state, *captured], sizes)
             state = results[:carried]
             gathered.append(results[carried:])
         if not gathered:

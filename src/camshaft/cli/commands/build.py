@@ -5,25 +5,38 @@ from typing import Annotated
 
 import typer
 
-from camshaft.cli import flags, printing
+from camshaft.cli import flags, image_flags, printing
 
 
 def build(
-    model: Annotated[Path, typer.Argument(help="An ONNX, Keras or TensorFlow file, or a SavedModel folder.")],
+    model: flags.Model,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Default: the model's name with .engine, here.")
     ] = None,
     device: flags.Device = "auto",
     precision: flags.PrecisionFlag = flags.Precision.FP32,
     shape: flags.Shapes = None,
-    inputs: Annotated[
-        list[str] | None, typer.Option(metavar="TENSOR", help="Start at this tensor. May be repeated.")
-    ] = None,
-    outputs: Annotated[
-        list[str] | None, typer.Option(metavar="TENSOR", help="End at this tensor. May be repeated.")
-    ] = None,
+    inputs: flags.CutInputs = None,
+    outputs: flags.CutOutputs = None,
     weights: flags.Weights = None,
     signature: flags.Signature = None,
+    layer_precision: Annotated[
+        list[str] | None, typer.Option(metavar="PATTERN=PRECISION", help="As head/*=fp32. May be repeated.")
+    ] = None,
+    calibration: flags.Calibration = None,
+    calibration_method: flags.MethodFlag = flags.Method.MSE,
+    error_budget: Annotated[
+        float | None, typer.Option(help="For int8: beyond this relative error, sensitive layers stay in floats.")
+    ] = None,
+    resize: image_flags.ResizeFlag = image_flags.Resize.STRETCH,
+    scale: image_flags.Scale = 1 / 255,
+    mean: image_flags.Mean = "0",
+    std: image_flags.Std = "1",
+    layout: image_flags.LayoutFlag = image_flags.Layout.AUTO,
+    bgr: image_flags.Bgr = False,
+    cpu_layer: Annotated[
+        list[str] | None, typer.Option(metavar="PATTERN", help="Run these nodes on the CPU. May be repeated.")
+    ] = None,
     effort: flags.Effort = 2,
     threads: flags.Threads = None,
     fallback: Annotated[bool, typer.Option(help="Let ONNX Runtime run the nodes that have no kernel.")] = True,
@@ -45,8 +58,8 @@ def build(
     """Compile a model into a tuned, verified engine."""
     from camshaft.cli.progress import build_with_progress
     from camshaft.readers.custom import read_plugin
+    from camshaft.runtime.data import read_archive
     from camshaft.runtime.files import check_writable
-    from camshaft.tools.inputs import read_archive
 
     shapes, path = flags.parse_shapes(shape), output or Path(f"{model.stem}.engine")
     check_writable(path, keeping=model)
@@ -55,6 +68,9 @@ def build(
         effort=effort, threads=threads, fallback=fallback, verify=read_archive(verify_on) if verify_on else verify,
         custom=plugin and read_plugin(plugin), weights=weights, signature=signature,
         workspace=workspace and workspace << 20, timing_cache=timing_cache, key=key_file,
+        layer_precisions=flags.parse_pins(layer_precision), cpu_layers=cpu_layer or (), calibration=calibration,
+        calibration_method=calibration_method.value, error_budget=error_budget,
+        recipe=image_flags.recipe(resize, scale, mean, std, layout, bgr),
     )  # fmt: skip
     engine.save(path, source=source)
     if json:

@@ -1,19 +1,28 @@
-"""Vector code for AVX-512, AVX2, SSE4 and NEON, through llvmlite."""
+"""Vector code for AMX, AVX-512, AVX2, SSE4 and NEON, through llvmlite."""
 
+from camshaft.graph.scalars import BYTES, UINT8, DType
 from camshaft.kernels.backend import Backend
-from camshaft.kernels.cpu import compiler, direct, loops, picking, recurrent, scatter, winograd
+from camshaft.kernels.cpu import amx, compiler, direct, loops, picking, recurrent, scatter, winograd
 from camshaft.passes.layout import LayoutRules
+from camshaft.runtime.cpu.targets import TARGETS
 
 
-def _pitch(length: int) -> int:
+def _pitch(length: int, dtype: DType) -> int:
     """Rows a multiple of a kilobyte apart would crowd into a few sets of the cache."""
-    return length + 16 if length % 256 == 0 else length
+    size = 1 if dtype in BYTES else 4
+    return length + 64 // size if length * size % 1024 == 0 else length
+
+
+def _precisions(target: str) -> tuple[str, ...]:
+    return ("fp32", "bf16") if TARGETS[target].has_amx else ("fp32",)
 
 
 BACKEND = Backend(
-    families=[winograd.offer, direct.offer, recurrent.offer, picking.offer, scatter.offer, loops.offer],
+    families=[amx.offer, winograd.offer, direct.offer, recurrent.offer, picking.offer, scatter.offer, loops.offer],
     compile=compiler.compile_kernel,
     compiler_version=compiler.version,
     support=compiler.compile_pool,
     layout=LayoutRules(_pitch, multiplies_rows_only=True),
+    precisions=_precisions,
+    byte_types=(UINT8,),
 )

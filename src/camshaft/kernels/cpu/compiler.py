@@ -25,8 +25,9 @@ def _machine(target: str) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     triple = f"{TARGETS[target].architecture}-{llvm.get_process_triple().partition('-')[2]}"
+    features = ",".join(f"+{name}" for name in TARGETS[target].features)
     return llvm.Target.from_triple(triple).create_target_machine(
-        TARGETS[target].processor, opt=2, reloc="pic", codemodel="small"
+        TARGETS[target].processor, features, opt=2, reloc="pic", codemodel="small"
     )
 
 

@@ -1,19 +1,20 @@
 """Matrix products and direct convolution. Rows are read where they lie; weights come in panels."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from camshaft.graph.extents import Extent, ceil_divide, minimum
+from camshaft.graph.extents import Extent, at_most, ceil_divide, minimum
 from camshaft.graph.indexing import concrete, flatten, unflatten
 from camshaft.graph.layer import Layer
-from camshaft.graph.scalars import FLOAT32, INT64, TRUE, Scalar, every, lift
+from camshaft.graph.scalars import FLOAT32, INT32, INT64, TRUE, UINT8, DType, Scalar, every, lift
 from camshaft.kernels.cpu.dsl import Value
 from camshaft.kernels.cpu.loops import strip_of
 from camshaft.kernels.cpu.memory import Pointer
-from camshaft.kernels.cpu.tiles import Prefetch, Tile, tile_shapes
+from camshaft.kernels.cpu.tiles import ByteTile, Prefetch, Tile, in_words, tile_shapes
 from camshaft.kernels.cpu.writer import Writer
 from camshaft.kernels.product import MatrixProduct, Product, padded_to, product_of
 from camshaft.kernels.reads import read
@@ -42,21 +43,32 @@ class Direct(Tactic):
     def pack(self, layer: Layer, target: str, weights: np.ndarray) -> np.ndarray:
         product, width = product_of(layer), self.vectors * TARGETS[target].lanes
         assert product is not None
-        matrices = product.matrices(weights)
+        matrices = in_words(product.matrices(weights)) if product.is_integer else product.matrices(weights)
         sections, taps, depth, columns = matrices.shape
         groups = -(-columns // (width * self.group))
         full = padded_to(matrices, (sections, taps, depth, groups * self.group * width))
         split = full.reshape(sections, taps, self.slices, -1, groups, self.group, width)
-        return np.ascontiguousarray(split.transpose(0, 4, 2, 5, 1, 3, 6), FLOAT32)
+        return np.ascontiguousarray(split.transpose(0, 4, 2, 5, 1, 3, 6), _word(product))
+
+
+def _word(product: Product) -> DType:
+    return INT32 if product.is_integer else FLOAT32
+
+
+def _words(product: Product) -> Extent:
+    """The steps of one tap's depth."""
+    return ceil_divide(product.depth, 4) if product.is_integer else product.depth
 
 
 class _Generator:
     def __init__(self, tactic: Direct, product: Product, code: Writer) -> None:
         self.tactic, self.product, self.code = tactic, product, code
         self.width = tactic.vectors * code.lanes
-        self.depth = product.depth // tactic.slices
+        self.depth = _words(product) // tactic.slices
+        self.stride = 4 if product.is_integer else product.depth_stride
         self.is_packed = code.layer.weights is not None
-        self.saved = code.scratch(tactic.block * tactic.rows * tactic.group * self.width if tactic.slices > 1 else 0)
+        saved = tactic.block * tactic.rows * tactic.group * self.width if tactic.slices > 1 else 0
+        self.saved = code.scratch(saved).of(_word(product))
 
     def write(self) -> Code:
         tactic, product, code = self.tactic, self.product, self.code
@@ -73,10 +85,15 @@ class _Generator:
                     vectors = -(-columns // code.lanes) if isinstance(columns, int) else tactic.vectors
                     with code.loop(height, below=tactic.block) as tile:
                         rows = strip_of(code, code.let(block * tactic.block + tile, tiles), tactic.rows, product.rows)
-                        sums = Tile(code, tactic.rows, vectors)
+                        sums = self._new_tile(vectors)
                         place = _Place(rows, section, first, columns, part, number, tile)
                         self._tile(sums, place, self.saved + (panel * tactic.block + tile) * tactic.rows * self.width)
         return code.finish()
+
+    def _new_tile(self, vectors: int) -> Tile:
+        if self.product.is_integer:
+            return ByteTile(self.code, self.tactic.rows, vectors, *concrete([self.product.depth]))
+        return Tile(self.code, self.tactic.rows, vectors)
 
     def _panel(self, first: Extent) -> Iterator[tuple[Extent, Extent]]:
         """Writes the caller's loop body for a whole panel, and again for a narrower one at the end."""
@@ -128,14 +145,14 @@ class _Generator:
             one_by_one = product.depth_stride != 1 and any(guard is not TRUE for _, guard in found)
             skip = loops.enter_context(code.loop(self.depth)) if one_by_one else 0
             depth = 1 if one_by_one else self.depth
-            rows = [code.pointer(product.x) + (address + (start + skip) * product.depth_stride) for address, _ in found]
+            rows = [code.pointer(product.x) + (address + (start + skip) * self.stride) for address, _ in found]
             if product.kernel:
                 rows = [
                     row.unless(code.value(guard), code.number(0), *concrete([depth]))
                     for row, (_, guard) in zip(rows, found, strict=True)
                 ]
             columns, ahead = self._weights(place, flatten(tap, product.kernel) * self.depth + skip)
-            sums.multiply(depth, rows, columns, product.depth_stride, ahead)
+            sums.multiply(depth, rows, columns, self.stride, ahead)
 
     def _weights(self, place: "_Place", done: Extent) -> tuple[Callable[[Extent, int], Value], Prefetch | None]:
         """How to load a row of the panel, `done` rows in."""
@@ -151,9 +168,9 @@ class _Generator:
 
             return in_place, None
         length, total = concrete(
-            [product.taps * self.depth, product.sections * product.taps * product.depth * product.width]
+            [product.taps * self.depth, product.sections * product.taps * _words(product) * product.width]
         )
-        panel = Pointer(code, code.pointer(product.weights).name) + place.number * (length * self.width)
+        panel = code.pointer(product.weights).of(_word(product)) + place.number * (length * self.width)
         here = panel + done * self.width
         ahead = Prefetch.share(panel, self.width, length, place.tile, self.tactic.block)
         is_cold = self.tactic.by_columns or total > CACHED
@@ -177,9 +194,13 @@ class _Place:
 
 def offer(layer: Layer, machine: Machine) -> list[Tactic]:
     product = product_of(layer)
-    if product is None or product.x.dtype != FLOAT32:
+    if product is None or product.x.dtype != (UINT8 if product.is_integer else FLOAT32):
+        return []
+    if product.is_integer and (product.depth_stride != 1 or layer.weights is None or not at_most(4, product.depth)):
         return []
     target = TARGETS[machine.target]
+    if product.is_integer and not target.has_vnni:  # bytes are first spread over several registers
+        target = dataclasses.replace(target, registers=target.registers // 2 + 2)
     rows, width = machine.usually(product.rows), machine.usually(product.width)
     if not isinstance(product.rows, int):
         rows = max(rows, 6)  # the engine will meet other sizes too
@@ -192,7 +213,7 @@ def offer(layer: Layer, machine: Machine) -> list[Tactic]:
 
 def _blockings(product: Product, machine: Machine, rows: int, height: int, vectors: int) -> list[Direct]:
     width = vectors * TARGETS[machine.target].lanes
-    depth, columns, sections = (machine.usually(e) for e in (product.depth, product.width, product.sections))
+    depth, columns, sections = (machine.usually(e) for e in (_words(product), product.width, product.sections))
     tiles, panels, length = -(-rows // height), -(-columns // width), product.taps * depth
     spare = 1 if machine.units == 1 else 4 * machine.units  # tasks that keep the threads evenly busy
 
@@ -209,7 +230,8 @@ def _blockings(product: Product, machine: Machine, rows: int, height: int, vecto
     )
     by_columns = Direct(height, vectors, even(tiles * panels * sections // spare), by_columns=True)
     found = [by_columns, by_rows] if rows < columns * product.taps else [by_rows, by_columns]
-    if isinstance(product.depth, int) and tiles > 1 and length * width > CACHED:
+    is_even = isinstance(product.depth, int) and not (product.is_integer and product.depth % 4)
+    if is_even and tiles > 1 and length * width > CACHED:
         slices = depth // divisors(depth, CACHED // 2 // (width * product.taps))
         group = divisors(
             panels, min(panels * sections // min(spare, 2 * machine.units), CACHED // 2 // (min(rows, 256) * width))

@@ -32,6 +32,9 @@ class Pointer:
         moved = self if offset == constant else self + self.code.index(offset - constant)
         return moved + self.code.index(constant) if constant else moved
 
+    def of(self, dtype: DType) -> Pointer:
+        return Pointer(self.code, self.name, dtype)
+
     def _emit(self, instruction: str) -> Pointer:
         return Pointer(self.code, self.code.emit(instruction, INT64).name, self.dtype)
 

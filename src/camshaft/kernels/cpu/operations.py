@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from camshaft.graph.scalars import BOOL, FLOAT16, FLOAT32, INT32, INT64, DType
+from camshaft.graph.functions import ROUNDER
+from camshaft.graph.scalars import BOOL, FLOAT16, FLOAT32, INT32, INT64, UINT8, DType
 from camshaft.kernels.cpu import maths
 from camshaft.kernels.cpu.dsl import Value, type_of
 
@@ -54,6 +55,9 @@ def apply(op: str, *args: Value) -> Value:
         return code.intrinsic("abs", x, flags=("i1 false",)) if (op, kind) == ("abs", 1) else x
     if op == "round_to_half":
         return cast(cast(x, FLOAT16), FLOAT32)
+    if op == "round_to_byte":  # not contracted with a product before it, which would move ties
+        shifted = code.binary("fadd", x, code.binary("fadd", args[1], ROUNDER))
+        return cast(code.convert("bitcast", shifted, INT32), UINT8)
     if op in _POLYNOMIALS and x.dtype == FLOAT32:
         return _POLYNOMIALS[op](x)
     return _lane_by_lane(op, x) if op in _ONLY_IN_LIBM else code.intrinsic(_RENAMED.get(op, op), *args)

@@ -3,7 +3,11 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from camshaft.graph.extents import Extent
+import numpy as np
+
+from camshaft.graph.extents import Extent, minimum
+from camshaft.graph.scalars import FLOAT32, INT32, DType
+from camshaft.kernels.cpu.dots import add_products
 from camshaft.kernels.cpu.dsl import Function, Value, Variable
 from camshaft.kernels.cpu.memory import Pointer
 from camshaft.runtime.cpu.targets import Target
@@ -12,9 +16,13 @@ LINE = 16  # floats in a cache line
 
 
 class Tile:
+    dtype: DType = FLOAT32
+
     def __init__(self, code: Function, rows: int, vectors: int) -> None:
         self.code, self.vectors = code, vectors
-        self.sums = [[Variable(code, code.zeros()) for _ in range(vectors)] for _ in range(rows)]
+        self.sums = [
+            [Variable(code, code.number(0, self.dtype, code.lanes)) for _ in range(vectors)] for _ in range(rows)
+        ]
 
     def multiply(
         self,
@@ -30,9 +38,15 @@ class Tile:
             if ahead:
                 ahead.issue(k)
             for pointer, sums in zip(rows, self.sums, strict=True):
-                factor = self.code.widen((pointer + k * stride).element(), self.code.lanes)
+                factor = self.code.widen(self._element(pointer, k * stride), self.code.lanes)
                 for total, weight in zip(sums, weights, strict=True):
-                    total.set(factor * weight + total.get())
+                    total.set(self._added(total.get(), factor, weight))
+
+    def _element(self, row: Pointer, offset: Extent) -> Value:
+        return (row + offset).element()
+
+    def _added(self, total: Value, factor: Value, weight: Value) -> Value:
+        return factor * weight + total
 
     def load(self, start: Pointer, pitch: Extent) -> None:
         for row, sums in enumerate(self.sums):
@@ -43,6 +57,31 @@ class Tile:
         for row, sums in enumerate(self.sums):
             for vector, total in enumerate(sums):
                 (start + (row * pitch + vector * self.code.lanes)).store(total.get())
+
+
+class ByteTile(Tile):
+    """A step of the depth is a word of four bytes. If rows do not end on a word, the last overlaps the one before."""
+
+    dtype = INT32
+
+    def __init__(self, code: Function, rows: int, vectors: int, length: int) -> None:
+        super().__init__(code, rows, vectors)
+        self._length = length
+
+    def _element(self, row: Pointer, offset: Extent) -> Value:
+        word = row + (minimum(offset, self._length - 4) if self._length % 4 else offset)
+        return self.code.emit(f"load i32, ptr {word.name}, align 1", INT32, pure=False)
+
+    def _added(self, total: Value, factor: Value, weight: Value) -> Value:
+        return add_products(total, factor, weight)
+
+
+def in_words(matrices: np.ndarray) -> np.ndarray:
+    """Bytes as [..., depth, column], in the words that a ByteTile multiplies by."""
+    *outer, depth, columns = matrices.shape
+    if rest := depth % 4:
+        matrices = np.insert(matrices, [depth - rest] * (4 - rest), 0, axis=-2)
+    return np.ascontiguousarray(matrices.reshape(*outer, -1, 4, columns).swapaxes(-1, -2)).view(INT32)[..., 0]
 
 
 @dataclass(frozen=True)

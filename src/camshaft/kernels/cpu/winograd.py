@@ -128,7 +128,7 @@ class _Generator:
 
     def _multiply(self, part: Extent, point: Extent, tiles: Extent) -> None:
         code, tactic, lanes = self.code, self.tactic, self.code.lanes
-        matrix = Pointer(code, code.pointer(self.conv.weights).name) + (part * math.prod(self.points) + point) * (
+        matrix = code.pointer(self.conv.weights).of(FLOAT32) + (part * math.prod(self.points) + point) * (
             self.depth * self.vectors * lanes
         )
         whole, rest = divmod(self.vectors, tactic.vectors)

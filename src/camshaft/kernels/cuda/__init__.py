@@ -1,5 +1,6 @@
 """Triton kernels for NVIDIA GPUs, compiled ahead of time."""
 
+from camshaft.graph.scalars import BYTES, DType
 from camshaft.kernels.backend import Backend
 from camshaft.kernels.cuda import attention, compiler, gemm, loops, picking, recurrent, scatter, tma
 from camshaft.passes.attention import fuse_attention
@@ -7,9 +8,10 @@ from camshaft.passes.layout import LayoutRules
 from camshaft.passes.ranking import merge_ranking
 
 
-def _pitch(length: int) -> int:
+def _pitch(length: int, dtype: DType) -> int:
     """Rows that start on 16 bytes can be moved in vectors and by the copy engine."""
-    return length if length < 8 else -(-length // 8) * 8
+    step = 16 if dtype in BYTES else 8
+    return length if length < 8 else -(-length // step) * step
 
 
 BACKEND = Backend(
@@ -18,6 +20,7 @@ BACKEND = Backend(
     compiler_version=compiler.version,
     layout=LayoutRules(_pitch, multiplies_rows_only=False),
     rules=[fuse_attention, merge_ranking],
-    precisions=("fp32", "tf32", "fp16"),
+    precisions=lambda target: ("fp32", "tf32", "fp16", "bf16"),
+    stores_halves=True,
     overlaps_layers=True,
 )

@@ -6,7 +6,8 @@ from camshaft.graph.extents import ceil_divide, product
 from camshaft.graph.indexing import axes, bind, concrete
 from camshaft.graph.layer import Layer
 from camshaft.graph.primitives import Attention
-from camshaft.kernels.cuda.writer import Writer, dot, math_for, power_of_two
+from camshaft.kernels.cuda.dots import BYTES_IN, dot, math_for
+from camshaft.kernels.cuda.writer import Writer, power_of_two
 from camshaft.kernels.reads import with_reads
 from camshaft.kernels.tactic import Code, Machine, Tactic
 
@@ -71,7 +72,7 @@ def offer(layer: Layer, machine: Machine) -> list[Tactic]:
     rows, count = machine.usually(product(layer.result.shape[:-1])), machine.usually(op.keys.shape[-1])
     smallest = Flash(16, 16, 4, 1, kind)  # fits any GPU at any head size
     width = power_of_two(max(concrete([op.queries.shape[-1], op.values.shape[-1]])))
-    keys = max(min(power_of_two(count), (8192 if kind == "fp16" else 2048) // width, 128), 16)
+    keys = max(min(power_of_two(count), (8192 if BYTES_IN[kind] == 2 else 2048) // width, 128), 16)
     tiles = (
         [(64, keys, 4), (128, min(keys, 64), 8), (64, min(keys, 64), 4)]
         if rows >= 64 * machine.units

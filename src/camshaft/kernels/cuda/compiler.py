@@ -2,9 +2,11 @@
 
 import contextlib
 import dataclasses
+import functools
 import importlib.metadata
 import linecache
 import os
+import re
 import tempfile
 from collections.abc import Iterator
 from typing import Any
@@ -45,6 +47,18 @@ def _scratch_in_memory() -> Iterator[str]:
             tempfile.tempdir = before
 
 
+def _with_signs(signs: str, backend: Any, stages: dict[str, Any], *_: Any) -> None:
+    """Triton's products of bytes are all signed, so the types of the tensor cores' instruction are put right in PTX."""
+    make_ptx = stages["ptx"]
+
+    def make_signed_ptx(*arguments: Any) -> str:
+        ptx, count = re.subn(r"(?<=\.s32\.)s8\.s8\b", signs, make_ptx(*arguments))
+        assert count and "dp4a" not in ptx, "the product is not on tensor cores"
+        return ptx
+
+    stages["ptx"] = make_signed_ptx if signs else make_ptx
+
+
 def compile_kernel(code: Code, target: str) -> Kernel:
     import triton
     from triton.backends.compiler import GPUTarget
@@ -58,6 +72,7 @@ def compile_kernel(code: Code, target: str) -> Kernel:
     with _scratch_in_memory() as folder:  # we keep a cache of our own
         os.environ.update(TRITON_CACHE_DIR=folder, TRITON_DISABLE_LINE_INFO="1", TRITON_STORE_BINARY_ONLY="1")
         gpu = GPUTarget("cuda", int(target.removeprefix("sm_")), 32)
+        triton.knobs.runtime.add_stages_inspection_hook = functools.partial(_with_signs, code.signs)
         compiled = triton.compile(source, gpu, {"num_warps": kernel.warps, "num_stages": code.stages})
     facts = compiled.metadata
     assert not facts.global_scratch_size, "the runtime passes no scratch memory to Triton"

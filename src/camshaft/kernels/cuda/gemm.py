@@ -10,7 +10,8 @@ import numpy as np
 from camshaft.graph.extents import Extent, bounds, ceil_divide
 from camshaft.graph.indexing import concrete, unflatten
 from camshaft.graph.layer import Layer
-from camshaft.kernels.cuda.writer import Writer, dot, math_for, power_of_two
+from camshaft.kernels.cuda.dots import BYTES_IN, dot, math_for, signs_of, sums_of
+from camshaft.kernels.cuda.writer import Writer, power_of_two
 from camshaft.kernels.product import MatrixProduct, Product, padded_to, product_of
 from camshaft.kernels.tactic import Code, Machine, Tactic, varied
 
@@ -55,7 +56,8 @@ class Gemm(Tactic):
         if self.prefetch:
             self._prefetch(code, product, panel, *concrete([pitch, steps]))
         code.await_inputs()
-        code.write(f"total = tl.zeros([{self.rows}, {self.columns}], tl.float32)")
+        code.write(f"total = tl.zeros([{self.rows}, {self.columns}], {sums_of(self.math)})")
+        code.signs = signs_of(self.math)
         with code.loop(steps) as step:
             left = self._left(code, product, row, section, split * steps + step)
             if layer.weights is not None:
@@ -116,7 +118,7 @@ class Gemm(Tactic):
         size, number = self.rows * self.columns, code.index(tile)
         code.write(f"""
             cell = tl.arange(0, {self.rows})[:, None] * {self.columns} + tl.arange(0, {self.columns})[None, :]
-            shares = workspace + {number} * {self.splits * size} + cell
+            shares = workspace.to(tl.pointer_type({sums_of(self.math)})) + {number} * {self.splits * size} + cell
             tl.store(shares + {code.index(split)} * {size}, total, cache_modifier=".cg")
             tl.debug_barrier()
         """)
@@ -179,7 +181,12 @@ def _steps(product: Product, depth: int) -> Extent:
     )
 
 
-# rows, columns, depth, warps, stages
+def _even_depth(product: Product, depth: int) -> int:
+    """Shorter steps, if they then stay within a tap: finding the tap of each byte costs more than multiplying it."""
+    return next((step for step in (depth, depth // 2, depth // 4) if step >= 64 and not _is_flat(product, step)), depth)
+
+
+# rows, columns, depth in halves, warps, stages
 TILES = [
     (16, 16, 256, 2, 4), (16, 32, 128, 4, 4), (16, 64, 128, 4, 4), (32, 32, 128, 4, 4), (32, 64, 64, 4, 4),
     (64, 16, 128, 4, 5), (64, 32, 128, 4, 5), (64, 32, 64, 4, 6), (64, 64, 128, 4, 4), (64, 64, 64, 4, 5),
@@ -192,13 +199,15 @@ def offer(layer: Layer, machine: Machine) -> list[Tactic]:
     product = product_of(layer)
     if product is None:
         return []
-    kind = math_for(product.weights.dtype, machine.precision)
+    kind = math_for((product.x if product.is_integer else product.weights).dtype, machine.precision)
     length = product.taps * machine.usually(product.depth)
     rated: dict[Gemm, float] = {}
     for rows, columns, depth, warps, stages in TILES:
-        depth = depth if kind == "fp16" else depth // 2
+        depth = _even_depth(product, depth * 2) if product.is_integer else depth * 2 // BYTES_IN[kind]
         depth = min(depth, 32) if product.depth_stride != 1 else depth
-        depth = max(min(depth, power_of_two(length) if isinstance(product.depth, int) else depth), 16)
+        depth = max(
+            min(depth, power_of_two(length) if isinstance(product.depth, int) else depth), max(32 // BYTES_IN[kind], 16)
+        )
         steps = machine.usually(_steps(product, depth))
         for splits in (
             (1, 2, 3, 4, 6, 8) if bounds(product.rows * product.width * product.sections)[1] <= LARGEST_SPLIT else (1,)
@@ -219,7 +228,7 @@ def _cycles(tactic: Gemm, product: Product, steps: int, machine: Machine) -> flo
     """A rough model of a Hopper or Ampere multiprocessor. It only has to get the winner into the first few."""
     rows, columns, sections = (machine.usually(extent) for extent in (product.rows, product.width, product.sections))
     blocks = sections * -(-rows // tactic.rows) * -(-columns // tactic.columns) * tactic.splits
-    size, area = 2 if tactic.math == "fp16" else 4, tactic.rows * tactic.columns
+    size, area = BYTES_IN[tactic.math], tactic.rows * tactic.columns
     loaded = (tactic.rows + tactic.columns) * tactic.depth * size
     if loaded * tactic.stages > machine.shared_bytes * (0.5 if tactic.math == "tf32x3" else 1):
         return math.inf
@@ -227,7 +236,7 @@ def _cycles(tactic: Gemm, product: Product, steps: int, machine: Machine) -> flo
     together = max(
         min(machine.shared_bytes // (loaded * tactic.stages), 65536 // registers, -(-blocks // machine.units)), 1
     )
-    rate = (3600 if tactic.rows >= 64 else 2000) / {"fp16": 1, "tf32": 2, "tf32x3": 6}[tactic.math]
+    rate = (3600 if tactic.rows >= 64 else 2000) / (6 if tactic.math == "tf32x3" else size / 2)
     gathering = tactic.rows * tactic.depth / 10 if product.depth_stride != 1 else 0
     busy = max(2 * area * tactic.depth / rate, loaded / 40) + gathering + 20
     turns = -(-steps // tactic.splits)

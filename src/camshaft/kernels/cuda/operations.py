@@ -3,7 +3,8 @@
 import math
 from typing import Any
 
-from camshaft.graph.scalars import BOOL, FLOAT32, DType
+from camshaft.graph.functions import ROUNDER
+from camshaft.graph.scalars import BFLOAT16, BOOL, BYTES, FLOAT32, DType
 
 _OPERATORS = {
     "add": "+",
@@ -37,6 +38,7 @@ _FLOATS = {
     "min": "tl.minimum({0}, {1}, propagate_nan=tl.PropagateNan.ALL)",
     "rem": "libdevice.fmod({0}, {1})",
     "round_to_half": "{0}.to(tl.float16).to(tl.float32)",
+    "round_to_byte": f"({{0}} + ({{1}} + {ROUNDER})).to(tl.int32, bitcast=True).to(tl.uint8)",
     "floor": "tl.floor({0})",
     "ceil": "tl.ceil({0})",
     "erf": "tl.erf({0})",
@@ -60,6 +62,8 @@ def type_name(dtype: DType) -> str:
 
 def pointer_type(dtype: DType) -> str:
     """As Triton's signatures spell it. Booleans are bytes in memory."""
+    if dtype == BFLOAT16:
+        return "bf16"
     return {"f": "fp", "i": "i"}.get(dtype.kind, "u") + str(8 * dtype.itemsize)
 
 
@@ -85,5 +89,7 @@ def cast(value: str, old: DType, new: DType) -> str:
         return value
     if new == BOOL:
         return f"({value} != 0)"
+    if old in BYTES and new == FLOAT32:  # the instruction for it is eight times slower than an addition
+        return f"(({value}.to(tl.int32) + 0x4B400000).to(tl.float32, bitcast=True) - {ROUNDER})"
     wraps = old.kind == "f" and new.kind != "f" and new.itemsize < 4
     return f"tl.cast({value}{'.to(tl.int32)' * wraps}, {type_name(new)})"

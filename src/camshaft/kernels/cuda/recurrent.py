@@ -7,7 +7,8 @@ from camshaft.graph.indexing import axes, bind, concrete
 from camshaft.graph.layer import Layer, Operand
 from camshaft.graph.primitives import Phase, Recurrent, gate_product
 from camshaft.graph.scalars import Scalar
-from camshaft.kernels.cuda.writer import Writer, dot, math_for, power_of_two
+from camshaft.kernels.cuda.dots import BYTES_IN, dot, math_for
+from camshaft.kernels.cuda.writer import Writer, power_of_two
 from camshaft.kernels.reads import with_reads
 from camshaft.kernels.tactic import Code, Machine, Tactic
 
@@ -151,8 +152,8 @@ def offer(layer: Layer, machine: Machine) -> list[Tactic]:
         return []
     _, gates, hidden, _ = concrete(layer.op.weights.shape)
     kind, units = math_for(layer.op.weights.dtype, machine.precision), max(power_of_two(hidden), 16)
-    streamed = Streamed(min(units, 64 if kind == "fp16" else 32), 4, kind)
-    if max(gates, 1) * units**2 * {"fp16": 2, "tf32": 4, "tf32x3": 8}[kind] > HELD_BYTES:
+    streamed = Streamed(min(units, 128 // BYTES_IN[kind]), 4, kind)
+    if max(gates, 1) * units**2 * (8 if kind == "tf32x3" else BYTES_IN[kind]) > HELD_BYTES:
         return [streamed]
     warps = max(units // 16, 2)
     return [

@@ -12,11 +12,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from camshaft.graph.extents import Extent, Shape, as_atom, at_most, ceil_divide, divisor, minimum, slope
+from camshaft.graph.extents import Extent, Shape, at_most, ceil_divide, divisor, minimum
 from camshaft.graph.extents import product as volume
-from camshaft.graph.indexing import axis, unflatten
+from camshaft.graph.indexing import unflatten
 from camshaft.graph.layer import Layer, Operand
-from camshaft.graph.scalars import FLOAT16, TRUE
+from camshaft.graph.scalars import BYTES, HALVES
+from camshaft.kernels.cuda.dots import dot, math_for, signs_of, sums_of
 from camshaft.kernels.cuda.gemm import pack_by_column
 from camshaft.kernels.cuda.operations import type_name
 from camshaft.kernels.cuda.writer import Writer
@@ -49,11 +50,11 @@ class Tma(Tactic):
             ceil_divide(product.width, self.columns),
         )
         pitch = product.taps * pieces * self.depth
-        x = code.tensor_map(TensorMap(product.x.slot, FLOAT16, *source, (*self.box, self.depth)))
+        x = code.tensor_map(TensorMap(product.x.slot, product.x.dtype, *source, (*self.box, self.depth)))
         w = code.tensor_map(
             TensorMap(
                 product.weights.slot,
-                FLOAT16,
+                product.weights.dtype,
                 (product.sections * panels * self.columns, pitch),
                 (pitch, 1),
                 (self.columns, self.depth),
@@ -65,12 +66,14 @@ class Tma(Tactic):
             panels,
         )
         tiles = volume(order)
+        kind, sides = math_for(product.x.dtype, ""), ("right", "left.T") if self.swapped else ("left", "right.T")
+        code.signs = signs_of(kind, self.swapped)
         code.await_inputs()
         with self._tiles(code, tiles) as tile:
             *boxes, section, panel = code.coordinates(tile, order)
             corner = tuple(number * side for number, side in zip(boxes, self.box, strict=True))
             code.write(
-                f"total = tl.zeros({[self.columns, rows] if self.swapped else [rows, self.columns]}, tl.float32)"
+                f"total = tl.zeros({[self.columns, rows] if self.swapped else [rows, self.columns]}, {sums_of(kind)})"
             )
             with code.loop(product.taps * pieces) as step:
                 *tap, piece = unflatten(step, (*product.kernel, pieces))
@@ -78,7 +81,7 @@ class Tma(Tactic):
                 code.write(f"""
                     left = {x}.load({_listed(code, *start, piece * self.depth)}).reshape({rows}, {self.depth})
                     right = {w}.load({_listed(code, (section * panels + panel) * self.columns, step * self.depth)})
-                    total = tl.dot({"right, left.T" if self.swapped else "left, right.T"}, total)
+                    total = {dot(*sides, "total", kind)}
                 """)
             if not self.resident:
                 code.release_next()
@@ -132,18 +135,9 @@ def _pixel(index: Shape) -> Shape:
     return (index[0], *index[2:])
 
 
-def _row_strides(product: Product) -> tuple[Extent | None, Extent | None]:
-    """The distance between rows in the input and in the result, where all rows lie evenly."""
-    row = axis("row", product.rows)
-    atom, (address, guard) = as_atom(row), product.source(row, 0, (0,) * len(product.kernel))
-    if atom is None or product.taps > 1 or guard is not TRUE or product.sections != 1:
-        return None, None
-    return slope(address, atom), slope(product.target(unflatten(row, product.row_shape), 0, 0)[1], atom)
-
-
 def _grid(product: Product) -> Shape:
     """Rows as the copy engine counts them: all in one line if they lie evenly, otherwise as pixels."""
-    return product.row_shape if _row_strides(product)[0] is None else (product.rows,)
+    return product.row_shape if product.row_strides()[0] is None else (product.rows,)
 
 
 def _mappable(operand: Operand, shape: Shape, strides: Shape) -> tuple[Shape, Shape] | None:
@@ -163,20 +157,22 @@ def _channels_last(operand: Operand) -> tuple[Shape, Shape] | None:
 
 
 def _source_map(product: Product) -> tuple[Shape, Shape] | None:
-    if (stride := _row_strides(product)[0]) is not None:
+    if (stride := product.row_strides()[0]) is not None:
         return _mappable(product.x, (product.rows, product.depth), (stride, product.depth_stride))
     is_plain = isinstance(product, Convolution) and product.groups == 1 and set(product.strides) == {1}
     return _channels_last(product.x) if is_plain else None
 
 
 def _result_map(product: Product) -> tuple[Shape, Shape] | None:
-    if product.result.dtype != FLOAT16 or product.sections != 1 or isinstance(product, Phases):
+    if product.result.dtype not in HALVES + BYTES or product.sections != 1 or isinstance(product, Phases):
         return None
-    if product.width % 8 != 0:  # the copy engine would write on to the next multiple of 16 bytes
+    if (
+        product.width * product.result.dtype.itemsize % 16 != 0
+    ):  # the copy engine would write on to the next multiple of 16 bytes
         return None
     if len(_grid(product)) > 1:
         return _channels_last(product.result)
-    stride, across = _row_strides(product)[1], product.result.strides[1 if isinstance(product, Convolution) else -1]
+    stride, across = product.row_strides()[1], product.result.strides[1 if isinstance(product, Convolution) else -1]
     return None if stride is None else _mappable(product.result, (product.rows, product.width), (stride, across))
 
 
@@ -197,7 +193,7 @@ def offer(layer: Layer, machine: Machine) -> list[Tactic]:
         product is None
         or machine.target != "sm_90"
         or layer.weights is None
-        or {product.x.dtype, product.weights.dtype} != {FLOAT16}
+        or not (product.is_integer or product.x.dtype == product.weights.dtype in HALVES)
     ):
         return []
     grid, (channels, width, sections) = (
@@ -206,16 +202,17 @@ def offer(layer: Layer, machine: Machine) -> list[Tactic]:
     )
     if _source_map(product) is None or math.prod(grid) * width * sections < FEWEST_RESULTS * machine.units:
         return []
-    depth = min((64, 32), key=lambda step: -(-channels // step) * (step + 12))
+    size = product.x.dtype.itemsize
+    depth = min((128, 64, 32)[: 4 - size], key=lambda step: -(-channels * size // step) * (step + 24)) // size
     rated = {}
     for rows, columns, warps, stages, swapped, resident, speed in TILES:
         box, boxes = _best_box(grid, rows)
         tiles, length = boxes * sections * -(-width // columns), product.taps * -(-channels // depth) * depth
-        stages = min(stages + (depth == 32), length // depth + 1 + 2 * bool(resident))
+        stages = min(stages + (depth * size < 128), length // depth + 1 + 2 * bool(resident))
         # Triton 3.6 takes a box of pixels as the left operand through registers, which is slow and has a race.
         if (swapped or len(grid) == 1) and (not resident or tiles > 2 * resident * machine.units):
             tactic = Tma(box, columns, depth, warps, stages, swapped, resident * machine.units)
-            rated[tactic] = -(-tiles // machine.units) * rows * columns * (length / speed + 250)
+            rated[tactic] = -(-tiles // machine.units) * rows * columns * (length * size / 2 / speed + 250)
     return varied(rated, lambda tactic: (tactic.box, tactic.columns))[:4]
 
 

@@ -16,7 +16,8 @@ from camshaft.graph.extents import Atom, Axis, Compound, Extent, Size, as_atom, 
 from camshaft.graph.functions import PREDICATES
 from camshaft.graph.indexing import unflatten
 from camshaft.graph.layer import Layer, Operand
-from camshaft.graph.scalars import BOOL, FLOAT16, INT32, INT64, TRUE, DType, Scalar
+from camshaft.graph.primitives import Map
+from camshaft.graph.scalars import BOOL, HALVES, INT32, INT64, TRUE, Scalar
 from camshaft.kernels import reads
 from camshaft.kernels.cuda import operations
 from camshaft.kernels.tactic import Code
@@ -35,6 +36,7 @@ class Writer:
         self._sizes: dict[int, None] = {}
         self._maps: list[TensorMap] = []
         self._guard = TRUE
+        self.signs = ""
 
     def write(self, text: str) -> None:
         self._lines.append(textwrap.indent(textwrap.dedent(text).strip("\n").rstrip(), "    " * self._indent))
@@ -154,7 +156,9 @@ class Writer:
     def value(
         self, root: Scalar, at: Mapping[Atom, Extent] | None = None, partials: Mapping[int, str] | Sequence[str] = ()
     ) -> str:
-        coarse = self.layer.result.dtype == FLOAT16 and not scalars.rounds(root)
+        is_quantized = any(node.op == "round_to_byte" for node in scalars.walk(root))
+        is_narrow = self.layer.result.dtype in HALVES or (is_quantized and not isinstance(self.layer.op, Map))
+        coarse = is_narrow and not scalars.rounds(root)
         here = frozenset().union(*map(variables, (at or {}).values()))
 
         def one(node: Scalar, value_of: Callable[[Scalar], str]) -> str:
@@ -251,18 +255,9 @@ class Writer:
             Kernel(b"", tasks, tuple(self._sizes), workspace, counters, warps, maps=tuple(self._maps)),
             stages,
             pointers,
+            self.signs,
         )
 
 
 def power_of_two(at_least: int) -> int:
     return 1 << max(at_least - 1, 0).bit_length()
-
-
-def dot(left: str, right: str, total: str | None, math: str) -> str:
-    """`math` is fp16, tf32, or tf32x3: three TF32 products that together are as exact as float32."""
-    kind, precision = ("tl.float16", "") if math == "fp16" else ("tl.float32", f', input_precision="{math}"')
-    return f"tl.dot({left}.to({kind}), {right}.to({kind}), {total}{precision})"
-
-
-def math_for(dtype: DType, precision: str) -> str:
-    return "fp16" if dtype.itemsize == 2 else "tf32x3" if precision == "fp32" else "tf32"

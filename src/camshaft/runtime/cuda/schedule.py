@@ -91,10 +91,10 @@ def _direct_waits(calls: Sequence[Call]) -> list[list[int]]:
 
 
 def _encoded(tensor_map: TensorMap, address: int, shape: Sequence[int], strides: Sequence[int]) -> Any:
-    """The driver lists dimensions from the fastest."""
+    """The driver lists dimensions from the fastest. Copying cares only for the size of an element."""
     size = tensor_map.dtype.itemsize
     return cuda.cuTensorMapEncodeTiled(
-        getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_FLOAT{8 * size}"),
+        getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}"),
         len(shape),
         address,
         [cuda.cuuint64_t(max(extent, 1)) for extent in reversed(shape)],

@@ -1,0 +1,41 @@
+"""Takes the ranges for INT8 from whatever the user gave as calibration. It never makes any up."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from camshaft.builder.int8.calibration import calibrate
+from camshaft.builder.int8.qdq import is_quantized, needed_tensors
+from camshaft.builder.progress import Progress
+from camshaft.errors import OptionError
+from camshaft.readers import Model
+from camshaft.readers.calibration_cache import Calibration
+from camshaft.runtime.data import ImageRecipe
+
+
+def ranges_for(
+    model: Model, given: Any, method: str, shapes: Mapping[str, Any], recipe: ImageRecipe | None, progress: Progress
+) -> Calibration:
+    """Only those that the model's products need. A model that is quantised already needs none."""
+    if is_quantized(model) or any(node.op_type.endswith("Integer") for node in model.ir.graph):
+        if given is not None:
+            raise OptionError(
+                f"{model.source.name} is quantised already, with ranges of its own; leave out calibration"
+            )
+        return Calibration({})
+    if given is None:
+        raise OptionError(
+            "int8 needs calibration, since ranges cannot be guessed: give calibration= (--calibration) some tens of"
+            " real inputs, a folder of them or a calibration cache, or build a model with QuantizeLinear nodes"
+        )
+    needed = needed_tensors(model)
+    if isinstance(given, str | os.PathLike) and not os.path.isdir(given):
+        given = Calibration.load(given)
+    if not isinstance(given, Calibration):
+        return calibrate(model, given, method, shapes, recipe or ImageRecipe(), progress, needed)
+    if needed and needed.isdisjoint(given.scales):
+        raise OptionError(
+            f"the calibration has no range for {min(needed)!r} or any other tensor that {model.source.name} multiplies,"
+            " so it is of another model; calibrate again"
+        )
+    return Calibration({name: scale for name, scale in given.scales.items() if name in needed}, given.examples)

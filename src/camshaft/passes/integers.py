@@ -1,0 +1,202 @@
+"""Turns a product of dequantised bytes into a product of the bytes, with the rest in its epilogue.
+
+Kernels know nothing of zero points: they sum `x * w` and read 0 in the padding. Over the taps inside the image,
+
+    sum((x - a) * (w - b)) = sum(x * w) - a * sum(w - b) - b * sum(x)
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from camshaft.graph import compose
+from camshaft.graph.extents import Extent, Shape, bounds, ceil_divide, maximum, minimum
+from camshaft.graph.indexing import axes, concrete, flatten, replaced
+from camshaft.graph.primitives import Contraction, Conv, View
+from camshaft.graph.quantized import Dequantize
+from camshaft.graph.scalars import FLOAT32, INT8, INT32, UINT8, DType, Scalar, computed_as, literal, partial, rewrite
+from camshaft.graph.tensor import Tensor
+from camshaft.passes.driver import Context, Rule
+from camshaft.passes.quantization import other_sign
+
+SHALLOWEST = 4  # channels; processors multiply bytes in fours
+LONGEST_SUM = 2**31 // (255 * 255)  # terms that cannot overflow 32 bits
+LONGEST_IN_FLOATS = 2**24 // (255 * 128)
+LARGEST_TABLE = 1 << 20
+
+
+@dataclass
+class _Activations:
+    values: Tensor
+    scale: Scalar
+    zero: Scalar
+
+
+@dataclass
+class _Weights:
+    values: np.ndarray  # int8
+    scale: np.ndarray  # for each channel of the result
+    zero: np.ndarray
+
+
+def integer_rule(multiplied: Sequence[DType], is_allowed: Callable[[Tensor], bool]) -> Rule:
+    """`multiplied` are the types of activation that the device's kernels take. Weights are always signed."""
+
+    def multiply_integers(tensor: Tensor, context: Context) -> Tensor | None:
+        op = tensor.op
+        if not isinstance(op, Contraction) or not is_allowed(tensor) or 0 in tensor.shape + op.x.shape:
+            return None
+        x = _activations(op.x, multiplied)
+        weights = x and _weights(op)
+        return _product(tensor, op, x, weights) if x and weights else None
+
+    return multiply_integers
+
+
+def _unviewed(tensor: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """What lies behind a view, and the same view of anything else."""
+    op = tensor.op
+    if isinstance(op, View):
+        return op.source, lambda other: compose.view(other, tensor.shape, op.index, op.inverse)
+    return tensor, lambda other: other
+
+
+def _activations(tensor: Tensor, multiplied: Sequence[DType]) -> _Activations | None:
+    behind, viewed = _unviewed(tensor)
+    op = behind.op
+    if not isinstance(op, Dequantize) or op.scale.rank or op.zero.rank or op.source.array is not None:
+        return None
+    values, zero = op.source, op.zero[()].to(INT32)
+    if values.dtype not in multiplied:
+        dtype, shift = other_sign(values.dtype)
+        values, zero = compose.generate(values.shape, lambda i: (op.source[i].to(UINT8) ^ 128).to(dtype)), zero + shift
+    return _Activations(viewed(values), op.scale[()], zero)
+
+
+def _weights(product: Contraction[Tensor]) -> _Weights | None:
+    """If they are constant, and all that go into one channel of the result are quantised alike."""
+    behind, viewed = _unviewed(product.weights)
+    op = behind.op
+    if not isinstance(op, Dequantize) or (product.weights.rank > 2 and not isinstance(product, Conv)):
+        return None
+    if (values := viewed(op.source).array) is None or op.zero.array is None:
+        return None
+    parameters = []
+    for parameter in op.scale, op.zero:
+        spread = np.broadcast_to(
+            parameter.array.reshape(-1, *[1] * (behind.rank - 1 - op.axis)), concrete(behind.shape)
+        )
+        rows = _by_channel(product, viewed(compose.constant(spread)).array)
+        if (rows != rows[:, :1, :1]).any():
+            return None
+        parameters.append(rows[:, 0, 0])
+    shift = -128 if values.dtype == UINT8 else 0
+    return _Weights((values.astype("i2") + shift).astype(INT8), parameters[0], parameters[1].astype(INT32) + shift)
+
+
+def _by_channel(op: Contraction[Tensor], weights: Any) -> np.ndarray:
+    """As [channel of the result, depth, tap]."""
+    if not isinstance(op, Conv):
+        return weights.T[:, :, None]
+    if not op.transposed:
+        return weights.reshape(*weights.shape[:2], -1)
+    grouped = weights.reshape(op.groups, len(weights) // op.groups, weights.shape[1], -1)
+    return grouped.transpose(0, 2, 1, 3).reshape(-1, grouped.shape[1], grouped.shape[3])
+
+
+def _product(tensor: Tensor, op: Contraction[Tensor], x: _Activations, weights: _Weights) -> Tensor | None:
+    rows, index = _by_channel(op, weights.values), axes(tensor.shape)
+    at, groups = (1, op.groups) if isinstance(op, Conv) else (tensor.rank - 1, 1)
+    is_depthwise = groups > 1 and rows.shape[1] == 1
+    if not (is_depthwise or rows.shape[1] >= SHALLOWEST) or rows[0].size > (
+        LONGEST_IN_FLOATS if is_depthwise else LONGEST_SUM
+    ):
+        return None
+    # Plain loops multiply floats faster than integers, and sums as short as a depthwise filter's stay exact.
+    kind, stored = (FLOAT32, FLOAT32) if is_depthwise else (INT32, INT8)
+    total, corrections = partial(0, kind), []
+    if x.zero is not literal(0, INT32):
+        taps = rows.sum(1, dtype=INT32) - weights.zero[:, None] * rows.shape[1]
+        inside = _sum_inside(op, tensor.shape, taps, index[at])
+        if inside is None:
+            return None
+        corrections.append((x.zero, inside))
+    if weights.zero.any():
+        is_plain = isinstance(op, Conv) and not op.transposed
+        shape = replaced(op.weights.shape, 0, groups) if is_plain else replaced(op.weights.shape, 1, 1)
+        summing = dataclasses.replace(
+            op, x=x.values, weights=compose.constant(np.ones(concrete(shape), stored)), body=total.to(INT32)
+        )
+        sums = compose.make(summing, replaced(tensor.shape, at, groups), INT32)
+        group = index[at] // (len(rows) // groups)
+        corrections.append((compose.constant(weights.zero)[index[at],], sums[replaced(index, at, group)]))
+    wide = computed_as(op.x.dtype)
+    # Floats let constant corrections fold into the bias. The others are large and nearly cancel, so stay exact.
+    exact = wide if x.zero.op == "literal" and not weights.zero.any() else INT32
+    centred = total.to(exact)
+    for zero, summed in corrections:
+        centred -= zero.to(exact) * summed.to(exact)
+    value = centred.to(wide) * (x.scale * _compact(weights.scale)[index[at],]).to(wide)
+    body = rewrite(op.body, {partial(0, wide): value}.get)
+    integer = dataclasses.replace(op, x=x.values, weights=compose.constant(weights.values, stored), body=body)
+    made = compose.make(integer, tensor.shape, tensor.dtype)
+    made.origins = tensor.origins  # ahead of the conversions, since the first one names the layer
+    return made
+
+
+def _compact(vector: np.ndarray) -> Tensor:
+    """With a stride of 0 if all are the same, which makes loads of it literals."""
+    return compose.constant(np.broadcast_to(vector[0], vector.shape) if (vector == vector[0]).all() else vector)
+
+
+def _sum_inside(op: Contraction[Tensor], shape: Shape, taps: np.ndarray, channel: Extent) -> Scalar | None:
+    """The sum of `taps[channel]` over those inside the image, from a table of the ways that edges cut a window."""
+    cuts = [_Cuts.along(op, shape, dimension) for dimension in range(len(shape) - 2)] if isinstance(op, Conv) else []
+    counts = tuple(len(each.masks) for each in cuts)
+    if math.prod(counts) * max(taps.shape) > LARGEST_TABLE:
+        return None
+    masks = functools.reduce(np.kron, [each.masks for each in cuts], np.ones((1, 1), INT32))
+    table = (masks @ taps.T).astype(INT32)
+    if len(table) == 1:
+        return compose.constant(table[0])[channel,]
+    return compose.constant(table)[flatten(tuple(each.which for each in cuts), counts), channel]
+
+
+@dataclass
+class _Cuts:
+    """Which taps of one dimension are inside: `masks[which]`."""
+
+    masks: np.ndarray
+    which: Extent
+
+    @staticmethod
+    def along(op: Conv[Tensor], shape: Shape, dimension: int) -> "_Cuts":
+        stride, dilation, pad = op.strides[dimension], op.dilations[dimension], op.pads[dimension]
+        size, stops, (taps,) = (
+            op.x.shape[2 + dimension],
+            shape[2 + dimension],
+            concrete([op.weights.shape[2 + dimension]]),
+        )
+
+        def lost(stop: Extent) -> list[Extent]:
+            """How many of the first taps are outside, and how many of the last."""
+            reach = (taps - 1) * dilation
+            if op.transposed:
+                over = [stop + pad - (size - 1) * stride, reach - stop - pad]
+            else:
+                over = [pad - stop * stride, stop * stride - pad + reach - (size - 1)]
+            return [ceil_divide(each, dilation) for each in over]
+
+        stop, phases = axes(shape)[2 + dimension], stride if op.transposed else 1
+        ends = zip(lost(0), lost(stops - 1), strict=True)
+        most = [int(min(max(*(bounds(each)[1] for each in pair), 0), taps)) for pair in ends]
+        counts = (most[0] + 1, most[1] + 1, phases)
+        first, last, phase, tap = np.indices((*counts, taps), sparse=True)
+        masks = (first <= tap) & (tap < taps - last) & ((phase - tap * dilation) % phases == 0)
+        which = [minimum(maximum(each, 0), limit) for each, limit in zip(lost(stop), most, strict=True)]
+        return _Cuts(masks.reshape(-1, taps).astype(INT32), flatten((*which, (stop + pad) % phases), counts))

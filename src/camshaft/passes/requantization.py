@@ -1,0 +1,136 @@
+"""Shortens the epilogue of a layer that reads or writes bytes.
+
+The scales of input, weights and output, the zero points, the bias and a BatchNormalization all become
+one multiply-add, and an activation such as ReLU merges with the saturation.
+"""
+
+import collections
+import dataclasses
+import math
+from dataclasses import dataclass
+
+from camshaft.graph import compose
+from camshaft.graph.extents import Shape
+from camshaft.graph.indexing import concrete
+from camshaft.graph.primitives import Contraction
+from camshaft.graph.scalars import BYTES, FLOAT32, INT64, Scalar, apply, lift, literal, rewrite, walk, with_args
+from camshaft.graph.tensor import Tensor
+from camshaft.passes.driver import Context
+
+ZERO, ONE = literal(0, FLOAT32), literal(1, FLOAT32)
+
+
+def fold_requantization(tensor: Tensor, context: Context) -> Tensor | None:
+    op = tensor.op
+    if not isinstance(op, Contraction) or not (op.x.dtype in BYTES or tensor.dtype in BYTES):
+        return None
+    body = _Folder(op.body).folded(op.body)
+    if _cost(body) >= _cost(op.body):
+        return None
+    return compose.make(dataclasses.replace(op, body=body), tensor.shape, tensor.dtype)
+
+
+def _cost(body: Scalar) -> int:
+    return sum(1 + (node.op == "div") for node in walk(body) if node.args)
+
+
+@dataclass
+class _Line:
+    """A sum of terms, each with a constant factor, and a constant."""
+
+    terms: list[tuple[Scalar, Scalar]]
+    constant: Scalar = ZERO
+
+    def times(self, factor: Scalar) -> "_Line":
+        constant = ZERO if self.constant is ZERO else self.constant * factor
+        return _Line([(term, mine * factor) for term, mine in self.terms], constant)
+
+    def plus(self, other: "_Line") -> "_Line":
+        return _Line(self.terms + other.terms, self.constant + other.constant)
+
+
+class _Folder:
+    def __init__(self, body: Scalar) -> None:
+        self._uses = collections.Counter(arg for node in walk(body) for arg in node.args)
+        self._folded: dict[Scalar, Scalar] = {}
+
+    def folded(self, node: Scalar) -> Scalar:
+        if node not in self._folded:
+            self._folded[node] = self._written(self._line(node), node) if node.dtype == FLOAT32 else self._inside(node)
+        return self._folded[node]
+
+    def _inside(self, node: Scalar) -> Scalar:
+        return node if node.is_load else with_args(node, list(map(self.folded, node.args)))
+
+    def _line(self, node: Scalar) -> _Line:
+        if _is_constant(node):
+            return _Line([], node)
+        if node.op in ("add", "sub"):
+            left, right = map(self._operand, node.args)
+            return left.plus(right if node.op == "add" else right.times(-ONE))
+        if node.op in ("mul", "div") and _is_constant(node.args[1]):
+            return self._operand(node.args[0]).times(node.args[1] if node.op == "mul" else 1 / node.args[1])
+        if node.op == "mul" and _is_constant(node.args[0]):
+            return self._operand(node.args[1]).times(node.args[0])
+        return _Line([(node, ONE)])
+
+    def _operand(self, node: Scalar) -> _Line:
+        """What is used twice is worked out once, so it is not taken apart."""
+        return self._line(node) if self._uses[node] == 1 or _is_constant(node) else _Line([(node, ONE)])
+
+    def _written(self, line: _Line, whole: Scalar | None = None) -> Scalar:
+        total = _tabled(line.constant)
+        for term, factor in line.terms:
+            total = self._product(term, _tabled(factor), term is not whole and self._uses[term] > 1) + total
+        return total
+
+    def _product(self, term: Scalar, factor: Scalar, is_shared: bool) -> Scalar:
+        if is_shared:
+            return self.folded(term) * factor
+        if _is_limit(term) and factor.op == "literal" and 0 < factor.value < math.inf:
+            inner = self._written(self._operand(term.args[0]).times(factor))
+            return _limited(term.op, inner, term.args[1] * factor)
+        return self._inside(term) * factor
+
+
+def _is_constant(node: Scalar) -> bool:
+    if node.op == "load":
+        return node.value.array is not None and node.position is not None
+    return node.op == "literal" or (bool(node.args) and not node.is_load and all(map(_is_constant, node.args)))
+
+
+def _is_limit(node: Scalar) -> bool:
+    return node.op in ("min", "max") and node.args[1].op == "literal"
+
+
+def _range(node: Scalar) -> tuple[float, float]:
+    if not _is_limit(node):
+        return -math.inf, math.inf
+    (low, high), pick = _range(node.args[0]), min if node.op == "min" else max
+    return pick(low, node.args[1].value), pick(high, node.args[1].value)
+
+
+def _limited(op: str, inner: Scalar, limit: Scalar) -> Scalar:
+    low, high = _range(inner)
+    if low >= limit.value if op == "max" else high <= limit.value:
+        return inner
+    return apply(op, inner.args[0] if inner.op == op and _is_limit(inner) else inner, limit)
+
+
+def _tabled(constant: Scalar) -> Scalar:
+    """One load in the place of arithmetic on constants, unless the table would be larger than any of them."""
+    loads = sorted((node for node in walk(constant) if node.is_load), key=lambda load: -load.value.array.size)
+    if not loads or constant.is_load:
+        return constant
+    sizes: dict[Scalar, int] = {}
+    for load in loads:
+        for position, size in zip(load.args, concrete(load.value.shape), strict=True):
+            if position.op != "literal":
+                sizes[position] = min(sizes.get(position, size), size)
+    if math.prod(sizes.values()) > loads[0].value.array.size:
+        return constant
+
+    def element(index: Shape) -> Scalar:
+        return rewrite(constant, {old: lift(new, INT64) for old, new in zip(sizes, index, strict=True)}.get)
+
+    return compose.generate(list(sizes.values()), element)[list(sizes)]

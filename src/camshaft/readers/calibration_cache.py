@@ -1,0 +1,57 @@
+"""The ranges of a model's tensors, and TensorRT's text file for them.
+
+After a header, each line is `name: hex`, with the bits of the float32 that is the largest magnitude over 127.
+"""
+
+import math
+import os
+import re
+import struct
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from camshaft.errors import OptionError
+from camshaft.runtime.files import atomic_output
+
+HEADER = "TRT-8601-EntropyCalibration2"  # readers go by its form, whichever method found the ranges
+LARGEST_FILE = 1 << 26
+
+
+@dataclass
+class Calibration:
+    """Make one with `camshaft.calibrate`, or read one with `Calibration.load`."""
+
+    scales: dict[str, float]  # the largest magnitude that is kept, over 127
+    examples: list[dict[str, np.ndarray]] = field(default_factory=list, repr=False)  # some of the data, to judge by
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """A name with a line break cannot be written, so its tensor stays in floats."""
+        lines = [f"{name}: {struct.pack('>f', scale).hex()}" for name, scale in self.scales.items()]
+        with atomic_output(Path(path)) as file:
+            file.write("".join(f"{line}\n" for line in [HEADER, *lines] if not re.search("[\r\n]", line)).encode())
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> "Calibration":
+        try:
+            with open(path, "rb") as file:
+                content = file.read(LARGEST_FILE)
+        except OSError as error:
+            raise OptionError(f"cannot read the calibration cache {path}: {error.strerror}") from None
+        is_wide = content.startswith((b"\xff\xfe", b"\xfe\xff"))
+        header, *lines = re.split("\r\n|\r|\n", content.decode("utf-16" if is_wide else "utf-8-sig", "replace"))
+        if not header.startswith("TRT-") or len(content) == LARGEST_FILE:
+            raise OptionError(
+                f"{path} is not a calibration cache, whose first line is like {HEADER};"
+                " make one with `camshaft calibrate`, or give a folder of samples"
+            )
+        return Calibration(dict(_entry(line, path, number) for number, line in enumerate(lines, 2) if line.strip()))
+
+
+def _entry(line: str, path: object, number: int) -> tuple[str, float]:
+    if match := re.fullmatch(r"(.+):\s*([0-9a-fA-F]{1,8})\s*", line):
+        (scale,) = struct.unpack(">f", bytes.fromhex(match[2].zfill(8)))
+        if 0 <= scale < math.inf:
+            return match[1], scale
+    raise OptionError(f"line {number} of {path} is not a tensor's name and scale, as in `x: 3c010204`; calibrate again")

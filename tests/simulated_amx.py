@@ -1,0 +1,27 @@
+"""AMX and VNNI for processors that have neither: kernels are written for them, and call stand-ins."""
+
+import dataclasses
+import re
+from pathlib import Path
+
+from camshaft.kernels.cpu.compiler import compile_kernel
+from camshaft.runtime.cpu.device import CpuDevice
+
+STAND_INS = Path(__file__).with_suffix(".ll").read_text()
+MISSING = r"llvm\.x86\.(?=ldtilecfg|tile|tdp|avx512bf16|avx512\.vpdp)"
+
+
+class SimulatedAmx(CpuDevice):
+    def __init__(self, runs_on):
+        super().__init__(threads=1)  # there is one set of registers
+        self.target, self.name, self._runs_on = "amx", "simulated amx", runs_on
+
+    def compile(self, jobs, after_each=None):
+        """Replaces the compile workers."""
+        kernels = []
+        for job in jobs:
+            code = job.tactic.generate(job.layer, job.target)
+            source = re.sub(MISSING, "simulated.", re.sub(f"declare .*@{MISSING}.*", "", code.source))
+            source = source.replace("bfloat", "i16") + "\n" + STAND_INS
+            kernels.append(compile_kernel(dataclasses.replace(code, source=source), self._runs_on))
+        return kernels
