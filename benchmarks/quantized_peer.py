@@ -1,0 +1,34 @@
+"""ONNX Runtime's static quantisation, as its manual advises: QDQ, with weights per channel."""
+
+import os
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+import onnxruntime
+from onnxruntime import quantization
+
+
+def quantize_static(path, feeds, method="MinMax"):
+    """The path of the quantised model. Activations are unsigned, which its x86 kernels are fastest on."""
+
+    class Reader(quantization.CalibrationDataReader):
+        remaining = iter(feeds)
+
+        def get_next(self):
+            return next(self.remaining, None)
+
+    prepared, quantized = path.with_suffix(".prepared.onnx"), path.with_suffix(f".{method}.onnx")
+    quantization.quant_pre_process(path, prepared, skip_symbolic_shape=True)
+    quantization.quantize_static(
+        prepared, quantized, Reader(), per_channel=True, activation_type=quantization.QuantType.QUInt8,
+        calibrate_method=quantization.CalibrationMethod[method],
+    )  # fmt: skip
+    return quantized
+
+
+def onnx_runtime(path, threads=0):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    names = [output.name for output in session.get_outputs()]
+    return lambda feed: dict(zip(names, session.run(None, feed), strict=True))
