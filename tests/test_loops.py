@@ -1,5 +1,8 @@
 """Loops and scans that need no Python for each turn."""
 
+import os
+import random
+
 import numpy as np
 import pytest
 from models import agrees, assert_close, build, kinds, model, noise, reference, weights
@@ -104,12 +107,32 @@ def test_a_loop_of_no_turns_leaves_its_states():
     np.testing.assert_array_equal(results["c1"], given["c0"])
 
 
-def test_a_scan_backwards_from_one_row_for_all(device):
+def test_a_scan_backwards_whose_state_names_its_batch_otherwise(device):
     body = f"""h1, y = Scan(h0, x) <num_scan_inputs=1, scan_input_directions=[1], scan_input_axes=[1],
         scan_output_axes=[1], body = b (float[N,{H}] h, float[N,{D}] item) => (nh, out) {{
         p = MatMul(item, w) a = MatMul(h, r) s = Add(p, a) nh = Tanh(s) out = Sub(nh, h) }}>"""
-    proto = model(body, {"x": ["N", "T", D], "h0": ["N", H]}, "h1, y", **CONSTANTS)
+    proto = model(body, {"x": ["N", "T", D], "h0": ["M", H]}, "h1, y", **CONSTANTS)
     assert steps(agrees(proto, {"x": noise(2, 5, D), "h0": noise(2, H)}, device=device)) == ["Segment"]
+
+
+def test_a_cell_between_lists_as_torchscript_writes_it():
+    body = f"""items = SplitToSequence<keepdims=0>(x) n = SequenceLength(items) none = SequenceEmpty()
+        all, h1 = Loop(n, yes, none, h0) <body = b (int64 i, bool on, seq(float[N,{H}]) so_far, float[N,{H}] h)
+            => (bool more, longer, nh) {{
+            more = Identity(on) item = SequenceAt(items, i) p = MatMul(item, w) a = MatMul(h, r) s = Add(p, a)
+            nh = Tanh(s) longer = SequenceInsert(so_far, nh) }}>
+        y = ConcatFromSequence<axis=1, new_axis=1>(all) z = ConcatFromSequence<axis=1>(all)"""
+    proto = model(body, {"x": ["T", "N", D], "h0": ["N", H]}, "y, z, h1", **CONSTANTS)
+    assert steps(agrees(proto, {"x": noise(4, 2, D), "h0": noise(2, H)})) == ["Segment"]
+
+
+def test_a_list_of_unlike_tensors_is_left_to_onnx_runtime():
+    body = """none = SequenceEmpty<dtype=7>() all = Loop(n, yes, none) <body = b
+        (int64 i, bool on, seq(int64[?]) so_far) => (bool more, longer) {
+        more = Identity(on) r = Range(start, i, step) longer = SequenceInsert(so_far, r) }>
+        y = ConcatFromSequence<axis=0>(all)"""
+    given = {"n": np.array(4)}
+    assert "Loop" in agrees(model(body, given, yes=True, start=0, step=1), given, fallback=True).report.fallback_ops
 
 
 def test_a_buffer_that_each_turn_writes_a_row_of():
@@ -166,3 +189,67 @@ def test_nested_loops():
         more = Identity(on) nh = Loop(i, , h) <body = inner (int64 j, bool on2, float[2,3] g) => (bool more2, ng) {
             more2 = Identity(on2) k = Mul(i, j) f = Cast<to=1>(k) s = Add(g, f) ng = Sin(s) }> }>"""
     agrees(model(body, {"x": [2, 3]}, n=4), {"x": noise(2, 3)})
+
+
+class RandomBody:
+    """Steps over rows of a few widths. Some keep it a cell, and some do not."""
+
+    def __init__(self, seed):
+        self.choose, self.lines = random.Random(seed), []
+        self.widths = {name: self.choose.choice([1, 4, 19]) for name in ["item", "h", "c"]}
+        self.constants = {"yes": True}
+        for _ in range(self.choose.randint(1, 8)):
+            self.step(self.any())
+
+    def any(self):
+        return self.choose.choice(list(self.widths))
+
+    def add(self, call, width):
+        self.widths[name := f"v{len(self.lines)}"] = width
+        self.lines.append(f"{name} = {call}")
+        return name
+
+    def fitted(self, name, width):
+        if self.widths[name] == width and self.choose.random() < 0.6:
+            return name
+        self.constants[matrix := f"w{len(self.lines)}"] = weights(width, self.widths[name], seed=len(self.lines)).T
+        return self.add(f"MatMul({name}, {matrix})", width)
+
+    def step(self, x):
+        width, other = self.widths[x], self.any()
+        match self.choose.choice(["unary", "binary", "binary", "join", "turn", "cut", "mix"]):
+            case "unary":
+                self.add(f"Tanh({x})", width)
+            case "binary":
+                self.add(f"{self.choose.choice(['Sub', 'Max'])}({x}, {self.fitted(other, width)})", width)
+            case "join":
+                self.fitted(self.add(f"Concat<axis=1>({x}, {other})", width + self.widths[other]), 4)
+            case "turn":
+                self.add(f"Mul({x}, wave)", width)
+            case "cut":
+                self.constants[picks := f"p{len(self.lines)}"] = [width - 1]
+                self.add(f"Sub({x}, {self.add(f'Gather<axis=1>({x}, {picks})', 1)})", width)
+            case "mix":
+                self.add(f"Softmax<axis={self.choose.choice([0, 1])}>({x})", width)
+
+    def model(self, length, batch):
+        nh, nc = (self.fitted(self.any(), self.widths[state]) for state in "hc")
+        h, c = (f"float[N,{self.widths[state]}] {state}" for state in "hc")
+        body = f"""shape = Shape<end=1>(x) n = Squeeze(shape)
+            h1, c1, y, z = Loop(n, yes, h0, c0) <body = b (int64 i, bool on, {h}, {c}) => (bool more, nh, nc, a, b) {{
+            more = Identity(on) item = Gather(x, i) f = Cast<to=1>(i) wave = Cos(f) {" ".join(self.lines)}
+            nh = Tanh({nh}) nc = Identity({nc}) a = Identity({self.any()}) b = Identity({self.any()}) }}>"""
+        return model(body, self.shapes(length, batch), "h1, c1, y, z", **self.constants)
+
+    def shapes(self, length, batch):
+        item, h, c = (self.widths[name] for name in ["item", "h", "c"])
+        return {"x": [length, batch, item], "h0": [batch, h], "c0": [batch, c]}
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("CAMSHAFT_TEST_GRAPHS", "20")) // 2))
+def test_a_random_loop_needs_no_python(seed, hardware):
+    body = RandomBody(seed)
+    length, batch = body.choose.choice([1, 2, 5]), body.choose.choice([1, 3, 18])
+    proto = body.model(body.choose.choice([length, "T"]), body.choose.choice([batch, "N"]))
+    given = {name: noise(*shape, seed=ord(name[0])) for name, shape in body.shapes(length, batch).items()}
+    assert "Loop" not in steps(agrees(proto, given, device=hardware))

@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 import pytest
-from models import agrees, build, model, noise
+from models import agrees, assert_close, build, model, noise
+from onnx.reference import ReferenceEvaluator
 
 from camshaft import InputError
 
@@ -14,6 +15,7 @@ BYTES = np.arange(0, 252, 7, dtype=np.uint8).reshape(1, 1, 6, 6)
 ODD = np.float32([np.nan, np.inf, -np.inf, 0, -0.0, 1e-30, 100, -100, 0.5, -1.5])
 PICKS = np.array([[2, -1, 0], [1, 1, 36], [5, 4, 3]])
 f4 = np.float32
+BOXES = f4([[0.5, 1, 4, 3.5], [-2, 0, 9, 7], [2, 2, 2, 3]])
 
 CASES = {
     "unary": ("a = Sin(x) b = Atan(a) c = Softplus(b) d = Sqrt(c) e = Log(d) f = Asinh(e) y = Selu(f)", {"x": X}, {}),
@@ -68,6 +70,48 @@ CASES = {
         {"x": IMAGE, "b": f4([[0.5, 1, 4, 3.5], [-2, 0, 9, 2]]), "n": np.array([1, 0])},
         {},
     ),
+    "roi align, as many samples as needed": (
+        "y = RoiAlign<output_height=2, output_width=2>(x, b, n)",
+        {"x": IMAGE, "b": BOXES, "n": np.array([1, 0, 1])},
+        {},
+    ),
+    "roi align by maxima": (
+        'y = RoiAlign<output_height=3, mode="max", spatial_scale=0.75>(x, b, n)',
+        {"x": IMAGE, "b": BOXES, "n": np.array([1, 0, 1])},
+        {},
+    ),
+    "antialiased": (
+        'y = Resize<mode="linear", antialias=1>(x, , , sizes)',
+        {"x": noise(1, 2, 17, 5)},
+        {"sizes": [1, 2, 5, 8]},
+    ),
+    "antialiased cubic": (
+        'y = Resize<mode="cubic", antialias=1, exclude_outside=1>(x, , , sizes)',
+        {"x": noise(1, 2, 17, 13), "sizes": np.array([1, 2, 7, 3])},
+        {},
+    ),
+    "places of maxima": (
+        "r = Round(x) v, y = MaxPool<kernel_shape=[2,3], pads=[1,1,0,1], strides=[2,1], storage_order=1>(r)",
+        {"x": IMAGE},
+        {},
+    ),
+    "unpooling": (
+        """v, i = MaxPool<kernel_shape=[2,2], strides=[2,2]>(x) s = Shape(x)
+        y = MaxUnpool<kernel_shape=[2,2], strides=[2,2]>(v, i, s)""",
+        {"x": IMAGE},
+        {},
+    ),
+    "columns to image": (
+        "y = Col2Im<strides=[2,1], pads=[1,0,0,1], dilations=[1,2]>(x, image, block)",
+        {"x": noise(2, 12, 9)},
+        {"image": [5, 6], "block": [2, 3]},
+    ),
+    "sequences": (
+        """a = SplitToSequence<axis=1>(x, each) b = SequenceErase(a, one) c = SequenceAt(a, last)
+        d = SequenceInsert(b, c, one) y = ConcatFromSequence<axis=-1>(d)""",
+        {"x": X},
+        {"each": 10, "one": 1, "last": -1},
+    ),
     "einsum": ('y = Einsum<equation="bchw,bcgw->bhg">(x, z)', {"x": IMAGE, "z": noise(2, 3, 4, 6)}, {}),
     "depth to space": (
         'a = SpaceToDepth<blocksize=2>(x) y = DepthToSpace<blocksize=2, mode="CRD">(a)',
@@ -80,6 +124,12 @@ CASES = {
         {"g": noise(3)},
     ),
     "spectrum": ("y = STFT(x, hop, window)", {"x": noise(1, 64, 1)}, {"hop": 8, "window": np.hanning(16).astype("f4")}),
+    "signal from half a spectrum": ("y = DFT<axis=1, inverse=1, onesided=1>(x, n)", {"x": noise(2, 5, 2)}, {"n": 8}),
+    "mel filters": (
+        "w = MelWeightMatrix(bins, length, rate, low, high) y = MatMul(x, w)",
+        {"x": X},
+        {"bins": 9, "length": 72, "rate": 8000, "low": f4(60), "high": f4(3800)},
+    ),
     "quantised": (
         "a = QuantizeLinear(x, s, z) y = DequantizeLinear(a, s, z)",
         {"x": X},
@@ -114,6 +164,13 @@ CASES = {
 def test_operator(name, device):
     body, feed, constants = CASES[name]
     agrees(model(body, feed, **constants), feed, device=device)
+
+
+def test_a_deformed_convolution(device):
+    body = "y = DeformConv<group=2, offset_group=2, pads=[1,0,1,0], strides=[1,2]>(x, w, moves, b, mask)"
+    feed = {"x": noise(2, 4, 5, 6), "moves": noise(2, 24, 5, 3), "mask": noise(2, 12, 5, 3)}
+    proto = model(body, feed, opset=19, w=noise(6, 2, 3, 2), b=noise(6))
+    assert_close(build(proto, device).run(feed), {"y": ReferenceEvaluator(proto).run(None, feed)[0]})
 
 
 @pytest.mark.parametrize("name", ["Exp", "Tanh", "Erf"])

@@ -43,6 +43,12 @@ def test_a_nan_counts_as_the_largest(device):
     assert [found.tolist() for found in results.values()] == [[1, 4, 3, 0, 5, 2], [2, 0, 5, 3, 1, 4]]
 
 
+@pytest.mark.parametrize("order", [0, 1])
+def test_unique(order, hardware):
+    proto = model(f"y, a, b, c = Unique<sorted={order}>(x)", {"x": [2, "n"]}, "y, a, b, c")
+    agrees(proto, *({"x": np.round(noise(2, n) * 9)} for n in (1, 5003)), device=hardware)
+
+
 def detections(batch, classes, count, centred=False):
     corners, sides = noise(batch, count, 2, scale=3), noise(batch, count, 2, scale=2, seed=1)
     boxes = np.concatenate([corners, abs(sides) if centred else corners + sides], 2)

@@ -1,9 +1,12 @@
 """ONNX operators as primitives: one small function each, a file for each family."""
 
 from camshaft.operators import (  # noqa: F401  (importing a family registers its operators)
+    attention,
     detection,
     elementwise,
+    embedding,
     fused,
+    fused_quantized,
     indexing,
     linear,
     normalization,
@@ -14,6 +17,7 @@ from camshaft.operators import (  # noqa: F401  (importing a family registers it
     resize,
     sampling,
     scatter,
+    sequences,
     shapes,
     signal,
     windows,

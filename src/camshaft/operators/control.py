@@ -12,21 +12,23 @@ import onnx_ir as ir
 from camshaft.errors import ModelError, UnsupportedError
 from camshaft.graph import compose
 from camshaft.graph.compose import constant, known_extents, listed
-from camshaft.graph.extents import LARGEST_SIZE, Extent, Shape, Size, maximum, variables
+from camshaft.graph.extents import LARGEST_SIZE, Extent, Shape, Size, at_most, maximum, variables
 from camshaft.graph.scalars import BOOL, INT64
 from camshaft.graph.tensor import Tensor
 from camshaft.operators.counted import repeated, without_turns
 from camshaft.operators.indexing import gather
 from camshaft.operators.registry import Node, dimension
 from camshaft.operators.scopes import HostOp, Scope, given, new_sizes
+from camshaft.operators.sequences import TensorList
 from camshaft.operators.shapes import slice_
-from camshaft.operators.turns import Turn, course_of
+from camshaft.operators.turns import Course, Turn, course_of
 from camshaft.runtime.program import Branch, Loop, Refusal
 
 if TYPE_CHECKING:
     from camshaft.operators.lowering import Lowering
 
 UNROLLED_NODES = 4000  # a loop that comes to no more is written out, and so runs without the host
+WIDE_CELL = 384  # units, from which a turn gains more from all cores than from staying in one kernel
 DEEPEST_TRIED = 1  # levels of loops in a body that is lowered on trial, which multiplies the work at each level
 
 
@@ -90,16 +92,41 @@ def loop(
     node: Node,
     limit: Tensor | None = None,
     condition: Tensor | None = None,
-    *state: Tensor,
+    *state: Tensor | TensorList,
     body: ir.Graph,
-) -> list[Tensor]:
-    def turn(inner: Lowering, arguments: Sequence[Tensor]) -> list[Tensor]:
-        goes_on, *results = inner.tensors_of(body, arguments)
-        return [goes_on if condition or not limit else constant(True), *results]
+) -> list[Tensor | TensorList]:
+    """A sequence that each turn appends to is gathered like a scan output."""
+    lists = {n: x for n, x in enumerate(state) if isinstance(x, TensorList)}
+    tensors = {n: x for n, x in enumerate(state) if isinstance(x, Tensor)}
+    if not all(_is_appended_to(body.inputs[2 + n], body.outputs[1 + n]) for n in lists):
+        raise UnsupportedError("it carries a sequence, and does more than append to it")
+    order = [*tensors, *lists, *range(len(state), len(body.outputs) - 1)]
 
-    return _repeat(
-        lowering, node, limit or constant(2**63 - 1, INT64), condition or constant(True), list(state), turn, body
-    )
+    def turn(inner: Lowering, arguments: Sequence[Tensor]) -> list[Tensor]:
+        carried = dict(zip(tensors, arguments[2:], strict=True))
+        goes_on, *results = inner.graph(
+            body, [*arguments[:2], *(carried.get(n, TensorList([])) for n in range(len(state)))]
+        )
+        made = [x.items[0] if isinstance(x := results[n], TensorList) and n in lists else x for n in order]
+        return inner.tensors([goes_on if condition or not limit else constant(True), *made])
+
+    start = limit or constant(2**63 - 1, INT64), condition or constant(True), list(tensors.values())
+    found = _without_python(lowering, node, *start, turn, body)
+    if found is None and lists:
+        raise UnsupportedError("it carries a sequence of tensors whose shapes may differ")
+    results = dict(zip(order, _driven(lowering, node, *start, turn) if found is None else found, strict=True))
+    return [lists[n].followed_by(x) if n in lists else x for n, x in sorted(results.items())]
+
+
+def _is_appended_to(value: ir.Value, result: ir.Value) -> bool:
+    appends = 0
+    while value is not result and len(value.uses()) == 1 and not value.is_graph_output():
+        (reader,) = value.consumers()
+        is_append = reader.op_type == "SequenceInsert" and not any(reader.inputs[2:])
+        if not is_append and reader.op_type != "Identity":
+            return False
+        value, appends = reader.outputs[0], appends + is_append
+    return value is result and not value.uses() and appends == 1
 
 
 def scan(
@@ -128,7 +155,8 @@ def scan(
         ]
         return [constant(True), *inner.tensors_of(body, [*arguments[2:], *items])]
 
-    results = [*_repeat(lowering, node, listed([length], ()), constant(True), state, turn, body)]
+    start = listed([length], ()), constant(True), state
+    results = _without_python(lowering, node, *start, turn, body) or _driven(lowering, node, *start, turn)
     for number, x in enumerate(results[len(state) :]):
         axis = dimension(scan_output_axes[number], x.rank) if scan_output_axes else 0
         x = flipped(x, 0, scan_output_directions[number] if scan_output_directions else 0)
@@ -136,22 +164,26 @@ def scan(
     return results
 
 
-def _repeat(
+def _without_python(
     lowering: Lowering, node: Node, limit: Tensor, condition: Tensor, state: list[Tensor], turn: Turn, body: ir.Graph
-) -> list[Tensor]:
-    """Takes the first way that works. One that fails for a real fault of the model fails again in the last."""
+) -> list[Tensor] | None:
+    """Takes the first way that works. If they fail for a real fault of the model, `_driven` reports it."""
     course = None
     with contextlib.suppress(ModelError):
-        if _depth(body) <= DEEPEST_TRIED:
-            course = course_of(lowering, node, limit, condition, state, turn)
-            return without_turns(lowering, node, course, turn)
-    unrolled = _unrolled(lowering, _settled(limit), condition, state, turn, UNROLLED_NODES // max(len(body), 1))
-    if unrolled is not None:
-        return unrolled
-    with contextlib.suppress(ModelError):
-        if course:
-            return repeated(lowering, node, course, turn)
-    return _driven(lowering, node, limit, condition, state, turn)
+        course = course_of(lowering, node, limit, condition, state, turn) if _depth(body) <= DEEPEST_TRIED else None
+
+    def written_out() -> list[Tensor] | None:
+        return _unrolled(lowering, _settled(limit), condition, state, turn, UNROLLED_NODES // max(len(body), 1))
+
+    def counted(way: Callable[[Lowering, Node, Course, Turn], list[Tensor]]) -> list[Tensor] | None:
+        with contextlib.suppress(ModelError):
+            return way(lowering, node, course, turn) if course else None
+        return None
+
+    changing = [x for n, x in enumerate(state) if course and n not in course.steady]
+    if any(x.rank and at_most(WIDE_CELL, x.shape[-1]) for x in changing):
+        return written_out() or counted(without_turns) or counted(repeated)
+    return counted(without_turns) or written_out() or counted(repeated)
 
 
 def _driven(

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from camshaft.errors import UnsupportedError
 from camshaft.graph import extents, scalars
-from camshaft.graph.compose import constant, expand, generate, listed
+from camshaft.graph.compose import constant, generate, listed, view
 from camshaft.graph.extents import Compound, Extent, as_atom, at_most, minimum, slope
 from camshaft.graph.indexing import axes, bind
 from camshaft.graph.primitives import Map, Scatter, Stage
@@ -33,7 +33,7 @@ def without_turns(lowering: Lowering, node: Node, course: Course, turn: Turn) ->
         raise UnsupportedError("its body needs the host")
     checks = [check for r in trial.scope.requirements for check in _at_ends(r, number, count)]
     changing = [n for n in range(len(before)) if n not in steady]
-    starts = {before[n]: _broadcast(course.first.before[n], before[n], count, checks) for n in changing}
+    starts = {before[n]: _start(course.first.before[n], before[n], checks) for n in changing}
     updates = {before[n]: trial.after[n] for n in changing}
     changes = Changes(number, starts)
     buffers = {state: found for state, update in updates.items() if (found := _written(state, update, number))}
@@ -62,7 +62,7 @@ def repeated(lowering: Lowering, node: Node, course: Course, turn: Turn) -> list
     if inner.scope.hosts or any(before[n].shape != after[n].shape for n in changing):
         raise UnsupportedError("its body needs the host")
     checks: list[Requirement] = []
-    starts = [_broadcast(first.before[n], before[n], count, checks) for n in changing]
+    starts = [_start(first.before[n], before[n], checks) for n in changing]
     inner.scope.inputs = [number, *(before[n] for n in changing), *captured.values()]
     inner.scope.outputs = [generate((), lambda _: number[()] + 1), *(after[n] for n in changing)]
     inner.scope.outputs += [_as_row(row, number, count) for row in rows]
@@ -80,19 +80,18 @@ def _as_row(row: Tensor, number: Tensor, count: Extent) -> Tensor:
     return Tensor(Scatter(row.shape, index, Stage("set", row[point])), (count, *row.shape), row.dtype)
 
 
-def _broadcast(start: Tensor, state: Tensor, count: Extent, checks: list[Requirement]) -> Tensor:
-    """A first state may be one row for all samples, or have an open size under another name."""
-    if start.shape == state.shape:
-        return start
-    pairs = zip(start.shape, state.shape, strict=False)
-    if start.rank != state.rank or any(extents.broadcast(old, new) != new or _differ(old, new) for old, new in pairs):
-        raise UnsupportedError("the shape of a state changes")
-    checks.append(Requirement(count - 1, "a loop that broadcasts its first state must turn at least once"))
-    return expand(start, state.shape)
-
-
-def _differ(old: Extent, new: Extent) -> bool:
-    return isinstance(old, int) and old not in (1, new)
+def _start(start: Tensor, state: Tensor, checks: list[Requirement]) -> Tensor:
+    """A first state often has its open sizes under other names than the sequence."""
+    if start.rank != state.rank:
+        raise UnsupportedError("the rank of a state changes")
+    for old, new in zip(start.shape, state.shape, strict=True):
+        if old != new and (isinstance(old, int) or extents.broadcast(old, new) != new):
+            raise UnsupportedError("the shape of a state changes")
+        if old != new:
+            checks.append(
+                Requirement(-(old - new) * (old - new), "a loop's first state has {} rows, not {}", (old, new))
+            )
+    return view(start, state.shape, axes(state.shape))
 
 
 def _at_ends(requirement: Requirement, turn: Extent, count: Extent) -> list[Requirement]:

@@ -34,7 +34,7 @@ def elementwise(name: str) -> Callable[[F], F]:
 
 
 _PREDICATES = {"Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal", "IsNaN", "IsInf"}
-_NAMED_ALIKE = "Abs Neg Floor Ceil Sqrt Exp Log Erf Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh Asinh Acosh Atanh"
+_NAMED_ALIKE = "Abs Neg Floor Ceil Sqrt Exp Log Log1p Erf Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh Asinh Acosh Atanh"
 _DIRECT = {name: name.lower() for name in f"{_NAMED_ALIKE} Add Sub Mul Div And Or Xor Not".split()}
 _DIRECT |= {f"Bitwise{name}": name.lower() for name in ["And", "Or", "Xor", "Not"]}
 _DIRECT |= {"Round": "rint", "Less": "lt", "LessOrEqual": "le", "Equal": "eq"}
@@ -61,6 +61,13 @@ elementwise("BitShift")(lambda x, y, *, direction: apply("shl" if direction == "
 
 def clamp(x: Scalar, low: Value, high: Value) -> Scalar:
     return apply("min", apply("max", x, low), high)
+
+
+@elementwise("Expm1")
+def exp_less_one(x: Scalar) -> Scalar:
+    """Near 0, by way of tanh, which keeps the small digits."""
+    half = apply("tanh", x / 2)
+    return select(abs(x) < 1, 2 * half / (1 - half), apply("exp", x) - 1)
 
 
 @elementwise("Sigmoid")

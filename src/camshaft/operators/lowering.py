@@ -22,6 +22,7 @@ from camshaft.operators.naming import name_of, needed, qualified, reads
 from camshaft.operators.placement import lower_in_pieces
 from camshaft.operators.registry import OPERATORS, Node
 from camshaft.operators.scopes import Scope, given
+from camshaft.operators.sequences import READERS, TensorList
 from camshaft.operators.types import dtype_of
 from camshaft.readers import Model
 from camshaft.runtime.report import FallbackNode
@@ -100,7 +101,9 @@ class Lowering:
         self.values.update(zip(node.outputs, self._node(node), strict=False))
 
     def tensors_of(self, graph: ir.Graph | ir.Function, arguments: Sequence[Lowered]) -> list[Tensor]:
-        results = self.graph(graph, arguments)
+        return self.tensors(self.graph(graph, arguments))
+
+    def tensors(self, results: Sequence[Lowered]) -> list[Tensor]:
         if not all(isinstance(result, Tensor) for result in results):
             raise UnsupportedError("its body has a result that cannot be compiled")
         return [result for result in results if isinstance(result, Tensor)]
@@ -109,7 +112,10 @@ class Lowering:
         if value not in self.values:
             if self._outer:
                 found = self._outer.value(value)
-                return self.capture(found, self._outer) if isinstance(found, Tensor) else found
+                capture = functools.partial(self.capture, owner=self._outer)
+                if isinstance(found, TensorList):
+                    return found.changed(capture)
+                return capture(found) if isinstance(found, Tensor) else found
             if value.const_value is None:
                 raise ModelError(f"the tensor {value.name!r} is used but never made; export the model again")
             try:
@@ -146,9 +152,10 @@ class Lowering:
 
     def _compile(self, node: ir.Node) -> Sequence[Lowered]:
         inputs: list[Any] = [self.value(value) if value and value.name else None for value in node.inputs]
-        if foreign := next((given for given in inputs if isinstance(given, Foreign)), None):
-            raise UnsupportedError(foreign.reason)
         kind = qualified(node)
+        for each in inputs:
+            if isinstance(each, Foreign) and not (isinstance(each, TensorList) and kind in READERS):
+                raise UnsupportedError(each.reason)
         if kind in OPERATORS or kind in CONTROL:
             return self._apply(OPERATORS.get(kind) or functools.partial(CONTROL[kind], self), node, inputs)
         function, before = expansion_of(node, inputs, self.opsets), (self._expanding, self.opsets)
@@ -186,11 +193,11 @@ class Lowering:
                 raise
             # Operators trust the ONNX specification, so a node that breaks it fails in one of these ways.
             reason = error if isinstance(error, ModelError) else f"it is malformed ({type(error).__name__}: {error})"
-            shapes = ", ".join(f"{x.dtype.name}{list(x.shape)}" for x in inputs if x)
+            shapes = ", ".join(f"{x.dtype.name}{list(x.shape)}" for x in inputs if isinstance(x, Tensor))
             raise ModelError(
                 f"{context.label} with inputs {shapes}: {reason}. Check the model and the shapes given"
             ) from error
-        results = [results] if isinstance(results, Tensor) else results
+        results = [results] if isinstance(results, Tensor | TensorList) else results
         _credit(results, name_of(shown))
         return results
 

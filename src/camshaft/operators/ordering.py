@@ -2,12 +2,14 @@
 
 import dataclasses
 
-from camshaft.graph.compose import cast, generate, make, reduce, reshape
+from camshaft.errors import UnsupportedError
+from camshaft.graph.compose import cast, generate, make, reduce, reshape, scatter
 from camshaft.graph.extents import Shape, at_most, bounds, ceil_divide, minimum, product
 from camshaft.graph.indexing import axes, dense_strides, replaced
 from camshaft.graph.primitives import Pick
 from camshaft.graph.scalars import BOOL, INT32, INT64, Scalar, apply, checked, lift, select
 from camshaft.graph.tensor import Tensor
+from camshaft.operators.indexing import gather
 from camshaft.operators.reductions import PLANS, arg_extreme, reduced
 from camshaft.operators.registry import Integers, Node, dimension, dimensions_of, operator
 from camshaft.operators.shapes import slice_
@@ -89,6 +91,33 @@ def compress(node: Node, x: Tensor, condition: Tensor, *, axis: int | None = Non
     x, at = (reshape(x, [x.size]), 0) if axis is None else (x, dimension(axis, x.rank))
     places = positions_of(node, slice_(node, condition, [0], [x.shape[at]]))
     return generate(replaced(x.shape, at, places.size), lambda i: x[*i[:at], places[i[at],], *i[at + 1 :]], x.dtype)
+
+
+@operator("Unique")
+def unique(node: Node, x: Tensor, *, axis: int | None = None, sorted: int = 1) -> list[Tensor]:
+    """Sorting puts equal elements into runs, each led by the one that came first."""
+    if axis is not None and x.rank != 1:
+        raise UnsupportedError("it compares whole slices")
+    flat = reshape(x, [x.size])
+    values, places = top_k(node, flat, [x.size], largest=0)
+
+    def is_new(i: Shape) -> Scalar:
+        return lift(i[0], INT64).equals(0) | ~values[i].equals(values.padded([i[0] - 1], 0))
+
+    leads = cast(generate(flat.shape, is_new), INT64)
+    starts, runs = positions_of(node, leads), running(leads, 0)
+    firsts = gather(node, places, starts)
+    counts = generate(starts.shape, lambda i: starts.padded([i[0] + 1], x.size) - starts[i])
+    numbers = gather(node, generate(flat.shape, lambda i: runs[i] - 1), _inverse(places))
+    if not sorted:
+        firsts, order = top_k(node, firsts, [starts.size], largest=0)
+        counts, numbers = gather(node, counts, order), gather(node, _inverse(order), numbers)
+    return [gather(node, flat, firsts), firsts, numbers, counts]
+
+
+def _inverse(order: Tensor) -> Tensor:
+    (point,) = axes(order.shape, "r")
+    return scatter(order.shape, order.shape, [order[point,]], "max", lift(point, INT64))
 
 
 @operator("ReverseSequence")

@@ -24,7 +24,7 @@ from camshaft.runtime.program import Measure
 Integers: TypeAlias = Tensor | Sequence[Extent]
 F = TypeVar("F", bound=Callable[..., Any])
 
-OPERATORS: dict[str, Callable[..., Tensor | Sequence[Tensor]]] = {}
+OPERATORS: dict[str, Callable[..., Any]] = {}  # each gives a tensor, or a list of results
 
 
 def operator(*names: str) -> Callable[[F], F]:
@@ -59,6 +59,10 @@ class Node:
         for surplus in first - second, second - first:
             self.require(surplus, what + " must be equal, but are {} and {}", first, second)
         return min(first, second, key=lambda extent: (not isinstance(extent, int), len(str(extent))))
+
+    def either(self, size: Extent, first: Extent, second: Extent, what: str) -> None:
+        misfit = (size - first) * (size - second)
+        self.require(-misfit * misfit, what + " must be {} or {}, but is {}", first, second, size)
 
     def sizes(self, given: Integers, signed: bool = False) -> list[Extent]:
         """Integers as extents. Those that depend on data are read back when the engine runs, which ends a segment."""

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -10,10 +11,12 @@ from typing import Any
 import numpy as np
 
 from camshaft.errors import UnsupportedError
-from camshaft.graph.compose import generate
-from camshaft.graph.extents import Extent, Shape
-from camshaft.graph.indexing import concrete, is_static
-from camshaft.graph.scalars import FLOAT32, INT64, TRUE, Scalar, apply, every, lift, literal, select
+from camshaft.graph.compose import generate, make, reduce
+from camshaft.graph.extents import Extent, Shape, ceil_divide, maximum
+from camshaft.graph.indexing import axes as coordinates
+from camshaft.graph.indexing import concrete, is_static, replaced
+from camshaft.graph.primitives import Map, Normalize, Stage
+from camshaft.graph.scalars import FLOAT32, INT64, TRUE, Scalar, apply, every, lift, literal, partial, select
 from camshaft.graph.tensor import Tensor
 from camshaft.operators.elementwise import clamp
 from camshaft.operators.registry import Integers, Node, array_of, dimensions_of, operator
@@ -90,6 +93,34 @@ def _cubic(stretch: Stretch, at: Scalar, a: float, exclude_outside: int) -> list
     return [(position, weight / total) for position, weight in taps]
 
 
+def _filtered(x: Tensor, d: int, stretch: Stretch, mode: str, a: float | None, exclude_outside: int) -> Tensor:
+    """Resizes one dimension by a linear filter, or a cubic one given `a`, which widens as the image shrinks."""
+    if x.dtype.kind != "f":
+        raise UnsupportedError("it is antialiased in integers")
+    reach, narrowing = 1 if a is None else 2, apply("min", stretch.scale, 1)
+    is_fixed = narrowing.op == "literal"
+    half = math.ceil(reach / narrowing.value) if is_fixed else reach * maximum(ceil_divide(stretch.old, stretch.new), 1)
+    new, tap = coordinates((stretch.new, 2 * half))
+    position = apply("floor", stretch.source(new, mode)) + _real(tap + 1 - half)
+    distance = abs(position - stretch.source(new, mode)) * narrowing
+    weight = (
+        1 - distance
+        if a is None
+        else select(distance < 1, *(cubic_weight(distance, a, near) for near in (True, False)))
+    )
+    is_counted = (position >= 0) & (position < stretch.old) if exclude_outside else TRUE
+    weight = select(is_counted & (distance < reach), weight, 0)
+    shares = Normalize(select(partial(0).equals(0), 0, weight / partial(0)), (1,), (Stage("add", weight),))
+    weights = make(shares, (stretch.new, 2 * half), FLOAT32)
+    places = make(Map(stretch.inside(position)), weights.shape, INT64)
+
+    def term(i: Shape, r: Shape) -> Scalar:
+        value = x[*i[:d], places[i[d], r[0]], *i[d + 1 :]]
+        return value * weights[i[d], r[0]].to(value.dtype)
+
+    return reduce(replaced(x.shape, d, stretch.new), [2 * half], "add", term)
+
+
 def _scaled(size: Extent, scale: float) -> Extent:
     if isinstance(size, int):
         return int(np.float32(size) * np.float32(scale))
@@ -140,8 +171,6 @@ def _resize(
     extrapolation_value: float = 0.0, antialias: int = 0, axes: list[int] | None = None,
     keep_aspect_ratio_policy: str = "stretch",
 ) -> Tensor:  # fmt: skip
-    if antialias:
-        raise UnsupportedError("antialiasing is not supported")
     chosen = list(range(x.rank)) if axes is None else dimensions_of(axes, x.rank)
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
     regions = array_of(roi, "region").reshape(2, -1).T.tolist() if crops and roi else [(0, 1)] * len(chosen)
@@ -151,6 +180,17 @@ def _resize(
         for d, (new, scale), region in zip(chosen, targets, regions, strict=True)
         if (new, scale, *region) != (x.shape[d], _real(1), 0, 1)
     }
+
+    def cropped(value: Scalar, i: Shape) -> Scalar:
+        at = {d: stretch.source(i[d], coordinate_transformation_mode) for d, stretch in stretches.items()}
+        is_inside = every((at[d] >= 0) & (at[d] <= x.shape[d] - 1) for d in at) if crops else TRUE
+        return select(is_inside, value, literal(extrapolation_value, x.dtype))
+
+    if antialias and mode != "nearest":
+        y, a = x, cubic_coeff_a if mode == "cubic" else None
+        for d in sorted(stretches, reverse=True):
+            y = _filtered(y, d, stretches[d], coordinate_transformation_mode, a, exclude_outside)
+        return generate(y.shape, lambda i: cropped(y[i], i), x.dtype)
 
     def taps(stretch: Stretch, at: Scalar) -> list[Tap]:
         if mode == "cubic":
@@ -170,8 +210,6 @@ def _resize(
                 functools.reduce(Scalar.__mul__, [w for _, w in corner]),
             )
             terms.append(value if mode == "nearest" else value.to(FLOAT32) * weight)
-        result = functools.reduce(Scalar.__add__, terms).to(x.dtype)
-        is_inside = every((at[d] >= 0) & (at[d] <= x.shape[d] - 1) for d in at) if crops else TRUE
-        return select(is_inside, result, literal(extrapolation_value, x.dtype))
+        return cropped(functools.reduce(Scalar.__add__, terms).to(x.dtype), i)
 
     return generate([stretches[d].new if d in stretches else x.shape[d] for d in range(x.rank)], element, x.dtype)

@@ -50,7 +50,7 @@ def scatter_nd(node: Node, x: Tensor, indices: Tensor, updates: Tensor, *, reduc
         return _combined(x, rows.shape, [*index, *within_row], rows[number, *within_row], reduction)
     if targets and all(target.array is not None for target in targets) and is_static(lead):
         table = np.full(concrete(lead), -1, np.int32)
-        table[tuple(target.array for target in targets)] = np.arange(*concrete([count]))  # type: ignore[index]
+        table[tuple(target.array for target in targets)] = np.arange(*concrete([count]))
         latest = constant(table)
     else:
         latest = _latest(lead, (count,), index, number)

@@ -2,34 +2,39 @@
 
 import math
 
+import numpy as np
+
 from camshaft.errors import UnsupportedError
-from camshaft.graph.compose import cast, generate, reshape, transpose, view
-from camshaft.graph.extents import Extent, Shape
+from camshaft.graph.compose import cast, constant, generate, reshape, transpose, view
+from camshaft.graph.extents import Shape
 from camshaft.graph.indexing import axes
-from camshaft.graph.scalars import FLOAT64, Scalar, apply, lift
+from camshaft.graph.scalars import FLOAT64, Scalar, apply, lift, select
 from camshaft.graph.tensor import Tensor
 from camshaft.operators.linear import matmul
-from camshaft.operators.registry import Node, dimension, dimensions_of, integers_of, operator
+from camshaft.operators.registry import Node, array_of, dimension, dimensions_of, integers_of, operator
 from camshaft.operators.shapes import slice_
+from camshaft.operators.types import dtype_of
 
 LONGEST = 2048
 
 
 def _transformed(node: Node, x: Tensor, length: int, inverse: int, onesided: int) -> Tensor:
     """Along the last dimension but one. The last has a real part and perhaps an imaginary one."""
-    if length > LONGEST or (inverse and onesided):
-        raise UnsupportedError(f"it is longer than {LONGEST}, or is a one-sided inverse")
-    x = slice_(node, x, [0], [length], [-2])
+    if length > LONGEST:
+        raise UnsupportedError(f"it is longer than {LONGEST}")
+    is_real = inverse and onesided  # the input is half of a spectrum, whose other half mirrors it
+    x = slice_(node, x, [0], [length // 2 + 1 if is_real else length], [-2])
     *lead, points, parts = x.shape
-    bins: Extent = length // 2 + 1 if onesided else length
+    bins, sides = (length, 1) if is_real else (length // 2 + 1 if onesided else length, 2)
 
     def wave(i: Shape) -> Scalar:
         point, part, frequency, side = (lift(position, FLOAT64) for position in i)
         angle = (2 if inverse else -2) * math.pi / length * point * frequency + (part - side) * (math.pi / 2)
-        return (apply("cos", angle) / (length if inverse else 1)).to(x.dtype)
+        copies = select((point > 0) & (2 * point < length), lift(2, FLOAT64), 1) if is_real else 1
+        return (apply("cos", angle) * copies / (length if inverse else 1)).to(x.dtype)
 
-    waves = reshape(generate((points, parts, bins, 2), wave, x.dtype), (points * parts, bins * 2))
-    return reshape(matmul(node, reshape(x, (*lead, points * parts)), waves), (*lead, bins, 2))
+    waves = reshape(generate((points, parts, bins, sides), wave, x.dtype), (points * parts, bins * sides))
+    return reshape(matmul(node, reshape(x, (*lead, points * parts)), waves), (*lead, bins, sides))
 
 
 @operator("DFT")
@@ -46,7 +51,7 @@ def dft(
     at = dimensions_of(given, x.rank)[0] if isinstance(given, Tensor) else dimension(given, x.rank)
     order = list(range(x.rank))
     order[at], order[-2] = order[-2], order[at]
-    (count,) = integers_of(length or [x.shape[at]], "length")
+    (count,) = integers_of(length or [2 * x.shape[at] - 2 if inverse and onesided else x.shape[at]], "length")
     return transpose(_transformed(node, transpose(x, order), count, inverse, onesided), order)
 
 
@@ -69,3 +74,17 @@ def stft(
     if window:
         frames = node.map(Scalar.__mul__, frames, reshape(cast(window, x.dtype), (window.size, 1)), dtype=x.dtype)
     return _transformed(node, frames, count, 0, onesided)
+
+
+@operator("MelWeightMatrix")
+def mel_filters(node: Node, *inputs: Tensor, output_datatype: int = 1) -> Tensor:
+    """Triangles whose corners lie on whole bins, evenly spaced in mels."""
+    count, length, rate, *edges = (array_of(x, "geometry").item() for x in inputs)
+    if not 0 <= count * length <= 1 << 26:
+        raise UnsupportedError("it is very large")
+    lowest, highest = (2595 * math.log10(1 + hertz / 700) for hertz in edges)
+    mels = np.linspace(lowest, highest, count + 2, endpoint=False)
+    corners = (length + 1) * 700 * (10 ** (mels / 2595) - 1) // rate
+    bins, low, peak, high = np.arange(length // 2 + 1)[:, None], corners[:-2], corners[1:-1], corners[2:]
+    slopes = np.where(bins < peak, (bins - low) / np.maximum(peak - low, 1), (high - bins) / np.maximum(high - peak, 1))
+    return constant(np.where(bins == peak, 1, np.maximum(slopes, 0)), dtype_of(output_datatype))

@@ -9,12 +9,12 @@ from camshaft.graph import compose
 from camshaft.graph.compose import generate, make
 from camshaft.graph.extents import Extent, Shape, at_most, ceil_divide, maximum, minimum, product
 from camshaft.graph.functions import neutral
-from camshaft.graph.indexing import concrete, is_static
-from camshaft.graph.primitives import Conv
-from camshaft.graph.scalars import Scalar, apply, lift, partial
+from camshaft.graph.indexing import concrete, dense_strides, flatten, is_static
+from camshaft.graph.primitives import Conv, Input
+from camshaft.graph.scalars import INT64, Scalar, apply, every, lift, partial, select, within
 from camshaft.graph.tensor import Tensor
 from camshaft.operators.elementwise import power
-from camshaft.operators.registry import Node, operator
+from camshaft.operators.registry import Node, integers_of, operator
 
 
 @dataclass(frozen=True)
@@ -137,10 +137,27 @@ def _pool(x: Tensor, path: list[Slide], combine: str, term: Any = lambda value: 
 
 
 @operator("MaxPool")
-def max_pool(node: Node, x: Tensor, *, storage_order: int = 0, **window: Any) -> Tensor:
-    if any(node.wanted[1:]):
-        raise UnsupportedError("its output of indices is not supported")
-    return _pool(x, slides(node, x, **window), "max")
+def max_pool(node: Node, x: Tensor, *, storage_order: int = 0, **window: Any) -> list[Tensor]:
+    path = slides(node, x, **window)
+    peaks = _pool(x, path, "max")
+
+    def place(i: Shape, r: Shape) -> tuple[Scalar, Extent]:
+        """Whether a tap has the maximum, and its position in the input."""
+        at = (*i[:2], *(slide.position(stop, tap) for slide, stop, tap in zip(path, i[2:], r, strict=True)))
+        return within(at, x.shape) & ~(x.padded(at, 0) < peaks[i]), flatten(at, x.shape)
+
+    if not any(node.wanted[1:]):
+        return [peaks]
+    taps = [slide.taps for slide in path]
+    firsts = compose.reduce(peaks.shape, taps, "min", lambda i, r: select(*place(i, r), x.size))
+    return [peaks, generate(peaks.shape, lambda i: _by_columns(firsts[i], x.shape[2:])) if storage_order else firsts]
+
+
+def _by_columns(position: Scalar, sides: Shape) -> Scalar:
+    """The same element's position, were the first side the fastest."""
+    steps = zip(sides, dense_strides(sides), dense_strides(sides, range(len(sides))[::-1]), strict=True)
+    moved = (apply("rem", position / old, size) * new for size, old, new in steps)
+    return sum(moved, position / product(sides) * product(sides))
 
 
 @operator("AveragePool")
@@ -163,3 +180,23 @@ def lp_pool(node: Node, x: Tensor, *, p: int = 2, **window: Any) -> Tensor:
     path = slides(node, x, **window)
     sums = _pool(x, path, "add", lambda value: power(abs(value), lift(p, value.dtype)))
     return generate(sums.shape, lambda i: apply("pow", sums[i], 1 / p), x.dtype)
+
+
+@operator("Col2Im")
+def columns_to_image(node: Node, x: Tensor, image_shape: Tensor, block_shape: Tensor, **window: Any) -> Tensor:
+    """Each element sums the taps that land on it."""
+    kernel = integers_of(block_shape, "block's shape")
+    taps = product(kernel)
+    shape = (x.shape[0], x.shape[1] // taps, *node.sizes(image_shape))
+    node.same(shape[1] * taps, x.shape[1], "its rows and a multiple of the block's size")
+    path = slides(node, Tensor(Input(""), shape, x.dtype), kernel, **window)
+    stops = [slide.stops for slide in path]
+    node.same(product(stops), x.shape[2], "the numbers of columns and of blocks")
+    blocks = compose.reshape(x, (*shape[:2], *kernel, *stops))
+
+    def term(i: Shape, r: Shape) -> Scalar:
+        reached = [(at - slide.position(0, tap), slide.stride) for slide, at, tap in zip(path, i[2:], r, strict=True)]
+        lands = every(lift(position % stride, INT64).equals(0) for position, stride in reached)
+        return select(lands, blocks.padded((*i[:2], *r, *(position // stride for position, stride in reached)), 0), 0)
+
+    return compose.reduce(shape, kernel, "add", term, x.dtype)
