@@ -1,0 +1,111 @@
+"""Preprocessing of numbers and images. Augmentation is for training only."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from camshaft.errors import UnsupportedError
+from camshaft.readers.emitter import Value
+from camshaft.readers.keras.functions import images, shaping
+from camshaft.readers.keras.functions.operands import EPSILON, axes_of, is_channels_first
+from camshaft.readers.keras.layers.core import noise
+from camshaft.readers.keras.layers.normalization import along
+from camshaft.readers.keras.registry import layer
+from camshaft.readers.keras.step import Step
+
+RANDOM = (
+    "Brightness", "ColorDegeneration", "ColorJitter", "Contrast", "ElasticTransform", "Erasing", "Flip",
+    "GaussianBlur", "Grayscale", "Height", "Hue", "Invert", "Perspective", "Posterization", "Rotation", "Saturation",
+    "Sharpness", "Shear", "Translation", "Width", "Zoom",
+)  # fmt: skip
+
+layer(*(f"Random{name}" for name in RANDOM), "AugMix", "CutMix", "MixUp", "RandAugment", weights=None)(noise)
+
+
+@layer("Rescaling", keeps_mask=True)
+def rescaling(step: Step, x: Value, *, scale: Any, offset: Any = 0.0) -> Value:
+    scale = np.array(scale, np.float32)
+    # Keras 3 goes by its global setting here, which the file does not record.
+    if scale.ndim == 1 and x.rank == 4 and scale.size not in (1, x.sizes[3]) and scale.size == x.sizes[1]:
+        scale = scale.reshape(-1, 1, 1)
+    return x * scale + np.array(offset, np.float32) if np.any(offset) else x * scale
+
+
+def _statistics(config: Mapping[str, Any]) -> str:
+    return "mean variance count" if config.get("mean") is None else ""
+
+
+@layer("Normalization", weights=_statistics, keeps_mask=True)
+def normalization(
+    step: Step, x: Value, *, axis: Any = -1, mean: Any = None, variance: Any = None, invert: bool = False
+) -> Value:
+    axes = [] if axis is None else axes_of(axis, x.rank)
+
+    def shaped(name: str, given: Any) -> np.ndarray:
+        array = step.array(name) if mean is None else np.array(given, np.float32)
+        return array.reshape(() if array.size == 1 else along(x, axes))
+
+    centre, deviation = shaped("mean", mean), np.maximum(np.sqrt(np.abs(shaped("variance", variance))), EPSILON)
+    return x * deviation + centre if invert else (x - centre) / deviation
+
+
+@layer("Resizing")
+def resizing(
+    step: Step, x: Value,
+    *, height: int, width: int, interpolation: str = "bilinear", crop_to_aspect_ratio: bool = False,
+    data_format: str | None = None, fill_mode: Any = None, fill_value: Any = None,
+) -> Value:  # fmt: skip
+    if crop_to_aspect_ratio:
+        rows, columns = _image_size(x, data_format)
+        kept = min(rows, max(columns * height // width, 1)), min(columns, max(rows * width // height, 1))
+        x = _centre(step, x, kept, data_format)
+    return images.resized(step.op, x, interpolation, "half_pixel", data_format, sizes=[height, width])
+
+
+@layer("CenterCrop")
+def center_crop(step: Step, x: Value, *, height: int, width: int, data_format: str | None = None) -> Value:
+    rows, columns = _image_size(x, data_format)
+    if rows >= height and columns >= width:
+        return _centre(step, x, (height, width), data_format)
+    return resizing(step, x, height=height, width=width, crop_to_aspect_ratio=True, data_format=data_format)
+
+
+@layer("RandomCrop", weights=None)
+def random_crop(step: Step, x: Value, *, height: int, width: int, **_: Any) -> Value:
+    if step.origin.major >= 3:
+        return noise(step, x)
+    return resizing(step, noise(step, x), height=height, width=width, crop_to_aspect_ratio=True)
+
+
+def _image_size(x: Value, data_format: str | None) -> tuple[int, int]:
+    rows, columns = x.sizes[2:] if is_channels_first(data_format) else x.sizes[1:3]
+    if rows is None or columns is None:
+        raise UnsupportedError("it needs a fixed size to crop from; give one with shapes= or --shape")
+    return rows, columns
+
+
+def _centre(step: Step, x: Value, kept: tuple[int, int], data_format: str | None) -> Value:
+    sizes = enumerate(zip(_image_size(x, data_format), kept, strict=True), 1 + is_channels_first(data_format))
+    return shaping.sliced(step.op, x, {axis: slice((n - m) // 2, (n - m) // 2 + m) for axis, (n, m) in sizes})
+
+
+@layer("CategoryEncoding", takes_any_type=True)
+def category_encoding(step: Step, x: Value, *, num_tokens: int, output_mode: str = "multi_hot") -> Value:
+    op = step.op
+    if output_mode == "one_hot":
+        return shaping.one_hot(op, op.Squeeze(x, [-1]) if x.rank > 1 and x.sizes[-1] == 1 else x, num_tokens)
+    reduction = {"multi_hot": "ReduceMax", "binary": "ReduceMax", "count": "ReduceSum"}[output_mode]
+    return op.add(reduction, shaping.one_hot(op, x, num_tokens), [-2], keepdims=0)
+
+
+@layer("Discretization", weights=None)
+def discretization(
+    step: Step, x: Value, *, bin_boundaries: Any, output_mode: str = "int", num_bins: Any = None, epsilon: Any = None
+) -> Value:
+    op = step.op
+    passed = op.Unsqueeze(x, [-1]) >= np.array(list(bin_boundaries), np.float32)
+    bins = op.ReduceSum(op.cast(passed, np.int64), [-1], keepdims=0)
+    if output_mode == "int":
+        return bins
+    return category_encoding(step, bins, num_tokens=len(bin_boundaries) + 1, output_mode=output_mode)
