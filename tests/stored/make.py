@@ -1,4 +1,4 @@
-"""Stores a small engine in the current format: `python tests/stored/make.py`. Older files are never made again."""
+"""Stores a small engine in each current format: `python tests/stored/make.py`. Older files are never made again."""
 
 import sys
 from pathlib import Path
@@ -9,7 +9,10 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from models import build, model
 
-from camshaft.runtime.container import VERSION
+from camshaft.runtime import container, encryption
 
 proto = model("a = MatMul(x, w) y = Relu(a)", {"x": ["N", 2]}, w=np.float32([[1, 2], [3, -4]]))
-build(proto, shapes={"x": ((1, 2), (2, 2), (8, 2))}).save(Path(__file__).with_name(f"format{VERSION}.bin"))
+engine = build(proto, shapes={"x": ((1, 2), (2, 2), (8, 2))})
+for name, key in (f"format{container.VERSION}.bin", False), (f"encrypted{encryption.VERSION}.bin", "stored"):
+    if not (path := Path(__file__).with_name(name)).exists():
+        engine.save(path, key=key)
