@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 class Resize(StrEnum):
     STRETCH = "stretch"
     CROP = "crop"
+    PAD = "pad"
 
 
 class Layout(StrEnum):
@@ -22,7 +23,7 @@ class Layout(StrEnum):
     NHWC = "nhwc"
 
 
-ResizeFlag = Annotated[Resize, typer.Option(help="crop keeps an image's proportions.")]
+ResizeFlag = Annotated[Resize, typer.Option(help="crop and pad keep an image's proportions.")]
 Scale = Annotated[float, typer.Option(show_default="1/255", help="Floats get (pixel * scale - mean) / std.")]
 Mean = Annotated[str, typer.Option(help="One number, or one for each channel.")]
 Std = Mean

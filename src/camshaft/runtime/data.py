@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -16,12 +17,16 @@ CHANNELS = {1: "L", 3: "RGB", 4: "RGBA"}
 class ImageRecipe:
     """Floats get `(pixel * scale - mean) / std`. Integers get the pixels as they are."""
 
-    resize: str = "stretch"  # or "crop": keep the proportions and cut out the middle
+    resize: str = "stretch"  # "crop" keeps the proportions by cutting out the middle, "pad" by adding black
     scale: float = 1 / 255
     mean: Sequence[float] = (0.0,)
     std: Sequence[float] = (1.0,)
     layout: str = "auto"  # or "nchw", "nhwc"
     bgr: bool = False
+
+    def __post_init__(self) -> None:
+        if self.resize not in ("stretch", "crop", "pad") or self.layout not in ("auto", "nchw", "nhwc"):
+            raise OptionError("an image's resize must be stretch, crop or pad, and its layout auto, nchw or nhwc")
 
 
 def sample_files(folder: Path, besides: Path | None = None) -> list[Path]:
@@ -121,7 +126,8 @@ def read_image(path: Path, info: TensorInfo, recipe: ImageRecipe) -> np.ndarray:
     except Exception as error:  # each of Pillow's decoders has its own
         raise InputError(f"{path} is not a .npy, .npz or readable image file ({error})") from None
     size = (width if isinstance(width, int) else image.width, height if isinstance(height, int) else image.height)
-    image = ImageOps.fit(image, size) if recipe.resize == "crop" else image.resize(size)
+    resizers: dict[str, Any] = {"stretch": Image.Image.resize, "crop": ImageOps.fit, "pad": ImageOps.pad}
+    image = resizers[recipe.resize](image, size)
     pixels = np.atleast_3d(np.asarray(image))[
         ..., [2, 1, 0, 3][: int(channels)] if recipe.bgr and channels != 1 else slice(None)
     ]

@@ -28,7 +28,9 @@ def read_text_proto(path: Path, schema: Schema) -> Any:
     except RecursionError:
         raise OptionError(f"{path} is nested too deeply; check its braces") from None
     except text_format.ParseError as error:
-        raise OptionError(f"{path} is not protobuf text: {str(error)[:300]!r}; correct it there") from None
+        reason = "".join(filter(str.isprintable, str(error)))
+        reason = reason if len(reason) < 300 else f"{reason[:100]} ... {reason[-150:]}"
+        raise OptionError(f"{path} is not valid protobuf text, at {reason.rstrip('.')}; correct it there") from None
 
 
 def quoted(text: str) -> str:
@@ -53,14 +55,16 @@ def _describe(message: Any, schema: Schema) -> None:
 
 
 def _text_of(path: Path) -> str:
+    """However an editor saved it."""
     try:
         with path.open("rb") as file:
             content = file.read(LARGEST_FILE + 1)
-        if len(content) > LARGEST_FILE:
-            raise OptionError(f"{path} is larger than {LARGEST_FILE >> 20} MiB; check that it is the right file")
-        is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return "\n".join(content.decode("utf-16" if is_wide else "utf-8-sig").splitlines())
     except OSError as error:
         raise OptionError(f"cannot read {path}: {error.strerror}") from None
+    if len(content) > LARGEST_FILE:
+        raise OptionError(f"{path} is larger than {LARGEST_FILE >> 20} MiB; check that it is the right file")
+    try:
+        text = content.decode("utf-16" if content[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
     except UnicodeError:
-        raise OptionError(f"{path} is not UTF-8 text; save it as such") from None
+        text = content.decode("cp1252", errors="replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n")

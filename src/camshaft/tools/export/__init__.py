@@ -1,0 +1,137 @@
+"""From a trained model and its spec to a folder that is ready to deploy."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from camshaft import api
+from camshaft.builder.progress import Progress
+from camshaft.errors import OptionError
+from camshaft.readers import Model, Reading, read_model
+from camshaft.runtime import encryption
+from camshaft.runtime.data import ImageRecipe
+from camshaft.runtime.encryption import Key
+from camshaft.runtime.report import Report
+from camshaft.tools.convert import Conversion, Recipe, converted, ports
+from camshaft.tools.convert.checks import check_validity
+from camshaft.tools.convert.pipeline import operator_counts
+from camshaft.tools.export import ends, side_files
+from camshaft.tools.export.spec import Spec, TargetClass, read_spec
+from camshaft.tools.folders import atomic_folder
+from camshaft.tools.summary import summarize
+
+MODEL, ENGINE, CALIBRATION = "model.onnx", "model.engine", "calibration.cache"
+
+
+@dataclass(frozen=True)
+class Wishes:
+    spec: Path | None = None
+    argmax: bool = False
+    opset: int | None = None
+    verify: bool | Mapping[str, Any] = True
+    samples: Path | None = None  # a folder to calibrate on
+    engine: Mapping[str, Any] | None = None  # options for `build`, if there is to be an engine
+
+
+@dataclass
+class Export:
+    folder: str
+    parameters: int  # in the model as it was read
+    classes: tuple[TargetClass, ...]
+    conversion: Conversion
+    encrypted: bool
+    engine: Report | None = None
+    files: dict[str, int] = field(default_factory=dict)  # the bytes in each
+
+
+def export(path: Path, folder: Path, reading: Reading, wishes: Wishes, progress: Progress) -> Export:
+    """Writes all of the folder's files or none."""
+    key, spec = encryption.find_key(reading.key), read_spec(wishes.spec) if wishes.spec else None
+    if key and wishes.samples and wishes.engine is None:
+        raise OptionError("a calibration cache is plain text, so a key rules it out; add --engine --precision int8")
+    with atomic_folder(folder) as staging:
+        progress.begin("Converting")
+        read = read_model(path, reading)
+        model, texts, done = _prepare(read, spec, reading, wishes)
+        _write_model(model, staging / MODEL, key)
+        for name, text in texts.items():
+            (staging / name).write_bytes(text.encode())
+        done.engine = _calibrate_and_build(staging, spec, reading.shapes, wishes, key, progress)
+
+        sizes = {file.name: file.stat().st_size for file in sorted(staging.iterdir())}
+        model_size = sum(size for name, size in sizes.items() if name.startswith(MODEL))
+        status = side_files.status(done.parameters, model_size, list(sizes)).encode()
+        done.files = sizes | {side_files.STATUS: (staging / side_files.STATUS).write_bytes(status)}
+        done.folder, done.encrypted = str(folder), key is not None
+
+        inputs = _real([path, wishes.spec, reading.weights, *(path.parent / name for name in read.source.external)])
+        if clashes := inputs & _real(folder / name for name in done.files):
+            raise OptionError(f"the export would replace {min(clashes)}, which it reads; choose another folder")
+        stale = [file for file in side_files.earlier_files(folder) if file.name not in done.files]
+    for file in stale:  # an engine of the last model must not pass for this one's
+        if os.path.realpath(file) not in inputs:
+            file.unlink(missing_ok=True)
+    return done
+
+
+def _real(paths: Iterable[Path | None]) -> set[str]:
+    return {os.path.realpath(path) for path in paths if path}
+
+
+def _prepare(read: Model, spec: Spec | None, reading: Reading, wishes: Wishes) -> tuple[Model, dict[str, str], Export]:
+    """The model as it is to be written, and its side files."""
+    if reading.inputs or reading.outputs:
+        read.cut(reading.inputs, reading.outputs)
+    notes = ports.end_training(read)
+    ports.fix_shapes(read, reading.shapes)
+    image, parameters = ends.fit_input(read, spec) if spec else None, summarize(read, {}).parameters
+    result = converted(read, Recipe(wishes.opset, reading.shapes), wishes.verify)
+    model, report, texts = result.model, result.report, {}
+    report.notes += notes
+    if spec or wishes.argmax:
+        scores = ends.find_scores(model, image)
+        classes_last = wishes.argmax or scores.is_last
+        if spec:
+            ends.check_classes(scores, spec)
+        if wishes.argmax:
+            ends.add_argmax(model, scores)
+            check_validity(model)
+            report.outputs, report.after = ports.described(model.ir.graph.outputs), operator_counts(model)
+        if spec and image:
+            texts = side_files.spec_files(spec, image, next(iter(report.outputs)), classes_last)
+    return model, texts, Export("", parameters, spec.classes if spec else (), report, False)
+
+
+def _write_model(model: Model, path: Path, key: Key | None) -> None:
+    model.store(f"{path.name}.data")
+    content = model.source.onnx
+    if key and model.source.external:
+        raise OptionError("the model is too large for one ONNX file, so it cannot be encrypted; encrypt its engine")
+    with path.open("wb") as file:
+        file.writelines(encryption.encrypt([content], key, encryption.MODEL) if key else [content])
+    for name, data in model.source.external.items():
+        path.with_name(name).write_bytes(data)
+
+
+def _calibrate_and_build(
+    folder: Path, spec: Spec | None, shapes: Mapping[str, Any], wishes: Wishes, key: Key | None, progress: Progress
+) -> Report | None:
+    """Both start from the file that was written, and so prove that it can be read."""
+    common: dict[str, Any] = {"shapes": shapes, "key": key or False, "progress": progress}
+    options = dict(wishes.engine or {})
+    if wishes.samples:
+        recipe = ImageRecipe()
+        if spec:
+            resize = "pad" if spec.pads else "stretch"
+            recipe = ImageRecipe(resize, scale=1, mean=[spec.offset], std=[spec.divisor], bgr=True)
+        calibration = api.calibrate(folder / MODEL, wishes.samples, recipe=recipe, **common)
+        options |= {"calibration": calibration} if options.get("precision") == "int8" else {}
+        if not key:
+            calibration.save(folder / CALIBRATION)
+    if wishes.engine is None:
+        return None
+    engine = api.build(folder / MODEL, verify=wishes.verify, **common, **options)
+    engine.save(folder / ENGINE, key=key or False)
+    return engine.report
