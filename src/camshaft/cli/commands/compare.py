@@ -1,0 +1,81 @@
+"""`camshaft compare`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from camshaft.cli import flags, printing
+
+if TYPE_CHECKING:
+    from camshaft.tools.compare import Comparison, Gap
+
+NEIGHBOURS = 3  # tensors listed on each side of the first that diverges
+
+
+def compare(
+    a: Annotated[Path, typer.Argument(metavar="A", help="A model or an engine.")],
+    b: Annotated[Path | None, typer.Argument(metavar="[B]", help="Default: the model inside the engine A.")] = None,
+    input: Annotated[
+        list[str] | None,
+        typer.Option("--input", "-i", metavar="[NAME=]FILE", help="A .npz, .npy, image, or Polygraphy's input JSON."),
+    ] = None,
+    shape: flags.Shapes = None,
+    tolerance: Annotated[
+        float | None,
+        typer.Option(min=0, help="Of a tensor's largest value. Default: what a build verifies its precision to."),
+    ] = None,
+    every: Annotated[bool, typer.Option("--all", help="List every inner tensor that was compared.")] = False,
+    weights: flags.Weights = None,
+    signature: flags.Signature = None,
+    plugin: flags.Plugin = None,
+    device: flags.Device = "auto",
+    threads: flags.Threads = None,
+    json: flags.Json = False,
+) -> None:
+    """Run two models or engines on the same inputs, and find the first layer that differs."""
+    from camshaft.readers import Reading
+    from camshaft.readers.custom import read_plugin
+    from camshaft.tools import compare as tool
+
+    shapes = flags.parse_shapes(shape)
+    if any(".." in text.rpartition("=")[2] for text in shape or []):
+        raise typer.BadParameter("give one shape to compare at, not a range", param_hint="--shape")
+    reading = Reading(weights, signature, shapes=shapes, custom=read_plugin(plugin) if plugin else {})
+    sides = tool.open_sides(a, b, reading, device, threads)
+    found = tool.compare(*sides, tool.feeds_for(*sides, input or [], shapes), tolerance)
+    printing.as_json(found) if json else _print(found, every, are_real=bool(input))
+    if not found.agrees:
+        raise typer.Exit(1)
+
+
+def _figures(gap: "Gap") -> list[str]:
+    known = [(gap.error, ".1e"), (gap.largest, ".1e"), (gap.mean, ".1e"), (gap.cosine, ".6f")]
+    verdict = "agrees" if gap.agrees else f"DIFFERS: {gap.remark}" if gap.remark else "DIFFERS"
+    return [str(list(gap.shape)), *("" if x != x else format(x, form) for x, form in known), verdict]
+
+
+def _print(found: "Comparison", every: bool, are_real: bool) -> None:
+    columns, first = ["Shape", ">Error", ">Largest", ">Mean", ">Cosine", ""], found.first_divergence
+    at = found.tensors.index(first) if first else 0
+    listed = found.tensors if every else found.tensors[max(at - NEIGHBOURS, 0) : at + NEIGHBOURS + 1] if first else []
+    if listed:
+        rows = [[gap.tensor, gap.layer.name if gap.layer else "", *_figures(gap)] for gap in listed]
+        printing.table(["Inner tensor", "Layer", *columns], rows)
+    printing.table(["Output", *columns], [[gap.tensor, *_figures(gap)] for gap in found.outputs])
+
+    diverges = [f"none of {len(found.tensors)} inner tensors"] if found.tensors else []
+    if first and (layer := first.layer):
+        diverges = [f"first at the tensor {first.tensor}, by {first.error:.1e}", f"in {layer.name} ({layer.kind})"]
+        diverges += [f"which fuses {', '.join(layer.nodes)}"] * (len(layer.nodes) > 1)
+        diverges += [f"with the tactic {layer.tactic}"] * bool(layer.tactic)
+    differing = sum(not gap.agrees for gap in found.outputs)
+    verdict = f"{differing} of {len(found.outputs)} outputs differ by more than" if differing else "all agree within"
+    printing.fields({
+        "Examined": found.examined,
+        "Reference": found.reference,
+        "Inputs": f"{found.samples} given" if are_real else "random; --input gives real ones",
+        "Notes": found.notes,
+        "Diverges": diverges,
+        "Outputs": f"{verdict} {found.tolerance:g}",
+    })  # fmt: skip

@@ -1,0 +1,72 @@
+"""From the files that a user names to two sides and their inputs."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+from camshaft import api
+from camshaft.errors import InputError, OptionError
+from camshaft.readers import Model, Reading, read_model, reread
+from camshaft.runtime import engine_file
+from camshaft.runtime.container import is_container
+from camshaft.tools import polygraphy
+from camshaft.tools.compare.sides import Arrays, EngineSide, ModelSide, Shapes, Side
+from camshaft.tools.inputs import ImageRecipe, read_inputs
+
+
+def open_sides(a: Path, b: Path | None, reading: Reading, device: str, threads: int | None) -> tuple[Side, Side]:
+    """Without `b`, the engine `a` meets the model that it holds."""
+    paths = [a] if b is None else [a, b]
+    engines = {p: EngineSide(api.load(p, device=device, threads=threads), str(p)) for p in paths if is_container(p)}
+    engine = next(iter(engines.values()), None)
+
+    def side(path: Path) -> Side:
+        if path in engines:
+            return engines[path]
+        own = reading if polygraphy.is_json(path) else dataclasses.replace(reading, weights=None)
+        return ModelSide(_cut_like(read_model(path, own), engine), str(path))
+
+    if b is not None:
+        return side(a), side(b)
+    if engine is None:
+        read_model(a, reading)  # so that a file that is missing or damaged is named as such
+    if engine is None or (source := engine_file.read(a).source) is None:
+        raise OptionError(f"{a} is not an engine with its model inside; name a second file to compare it with")
+    return engine, ModelSide(_cut_like(reread(source), engine), source.name)
+
+
+def _cut_like(model: Model, engine: Side | None) -> Model:
+    """An engine may have been built from a part of the model, with `inputs=` and `outputs=`."""
+    if engine is None:
+        return model
+    graph = model.ir.graph
+    known = {value.name for node in graph for value in node.outputs} | {value.name for value in model.inputs}
+    ends = {value.name for value in model.inputs}, {value.name for value in graph.outputs}
+    if known >= {*engine.input_names, *engine.outputs} and ends != ({*engine.input_names}, {*engine.outputs}):
+        model.cut(engine.input_names, engine.outputs)
+    return model
+
+
+def feeds_for(a: Side, b: Side, given: Sequence[str], shapes: Shapes) -> list[Arrays]:
+    """Under the names of `a`'s inputs. An engine makes the inputs up, since it knows the sizes that it takes."""
+    if not given:
+        feeds = [(b if isinstance(b, EngineSide) and not isinstance(a, EngineSide) else a).made_up(shapes)]
+    elif len(given) == 1 and polygraphy.is_json(Path(given[0])):
+        feeds = list(polygraphy.read_feeds(Path(given[0])))
+    else:
+        feeds = [read_inputs(given, a.inputs(shapes), ImageRecipe())]
+    return [_named_for(a, b, feed) for feed in feeds]
+
+
+def _named_for(a: Side, b: Side, feed: Arrays) -> Arrays:
+    if set(feed) == set(a.input_names):
+        return feed
+    if set(feed) != set(b.input_names):
+        raise InputError(f"the inputs given are {list(feed)}, but {a.name} takes {a.input_names}")
+    others = iter([name for name in b.input_names if name not in a.input_names])
+    try:
+        return {name: feed[name if name in feed else next(others)] for name in a.input_names}
+    except StopIteration:
+        raise OptionError(
+            f"{a.name} takes {a.input_names}, but {b.name} takes {b.input_names}; compare two with the same inputs"
+        ) from None

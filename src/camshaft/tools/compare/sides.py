@@ -1,0 +1,176 @@
+"""The two things that can be compared: an engine, which runs its own kernels, and a model, which ONNX Runtime runs."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from camshaft.builder import samples
+from camshaft.errors import CamshaftError, InputError, ModelError
+from camshaft.operators.inputs import declare_inputs
+from camshaft.operators.lowering import lower
+from camshaft.operators.naming import name_of
+from camshaft.readers import Model
+from camshaft.runtime.engine import Engine
+from camshaft.runtime.onnx_runtime import open_session
+from camshaft.runtime.program import HostStep, Port, Segment, TensorInfo, shown_shape
+from camshaft.runtime.segment import LoadedSegment, Sizes
+from camshaft.runtime.steps import Runnable
+from camshaft.tools.bench import sample_inputs
+from camshaft.tools.watching import OpenSegment, layers_by_segment, run_watched
+
+Arrays = Mapping[str, np.ndarray]
+Shapes = Mapping[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class Maker:
+    """The layer or node whose result a tensor is."""
+
+    name: str
+    kind: str
+    nodes: tuple[str, ...] = ()  # the model's nodes that were fused into it
+    tactic: str = ""
+
+
+Receiver = Callable[[str, np.ndarray, Maker], None]
+
+
+class Side(ABC):
+    name: str
+    runner: str  # what runs it, for people
+    precision: str
+    outputs: list[str]
+
+    @property
+    @abstractmethod
+    def input_names(self) -> list[str]: ...
+
+    @abstractmethod
+    def inputs(self, shapes: Shapes) -> list[TensorInfo]: ...
+
+    @abstractmethod
+    def made_up(self, shapes: Shapes) -> Arrays: ...
+
+    @abstractmethod
+    def visible(self) -> set[str]:
+        """The names of the inner tensors that it can show."""
+
+    @abstractmethod
+    def run(self, feed: Arrays, wanted: Collection[str], receive: Receiver) -> Arrays:
+        """Returns the outputs. `receive` gets the wanted tensors, each after those that it is made from."""
+
+
+class EngineSide(Side):
+    def __init__(self, engine: Engine, name: str) -> None:
+        self.engine, self.name, self.precision = engine, name, engine.report.precision
+        self.runner, self.outputs = f"{engine.device.name}, {self.precision}", [x.name for x in engine.outputs]
+
+    @property
+    def input_names(self) -> list[str]:
+        return [x.name for x in self.engine.inputs]
+
+    def inputs(self, shapes: Shapes) -> list[TensorInfo]:
+        return self.engine.inputs
+
+    def made_up(self, shapes: Shapes) -> Arrays:
+        return sample_inputs(self.engine, shapes)
+
+    def visible(self) -> set[str]:
+        steps = self.engine.program.body.steps
+        return {seen.name for step in steps if isinstance(step, Segment) for seen in step.plans[0].sightings}
+
+    def run(self, feed: Arrays, wanted: Collection[str], receive: Receiver) -> Arrays:
+        program, awaited = self.engine.program, set(wanted)
+        layers = layers_by_segment(program, self.engine.report)
+        hosts = {port.name: step for step in program.body.steps if isinstance(step, HostStep) for port in step.outputs}
+
+        def look_into(loaded: LoadedSegment, values: dict[str, Any], sizes: Sizes) -> None:
+            for seen, array in OpenSegment(loaded, values, sizes).sightings():
+                if seen.name not in awaited:
+                    continue
+                awaited.remove(seen.name)
+                if seen.after >= 0:
+                    layer = layers[id(loaded.segment)][seen.after]
+                    receive(seen.name, array, Maker(layer.name, layer.kind, layer.nodes, layer.tactic))
+                elif host := hosts.get(loaded.segment.inputs[seen.region].name):
+                    receive(seen.name, array, Maker(host.name, type(host.work).__name__))
+
+        def watch(step: Runnable, values: dict[str, Any], sizes: Sizes) -> None:
+            if isinstance(step, LoadedSegment) and step.segment.plans[0].sightings:
+                look_into(step, values, sizes)
+            step.run(values, sizes)
+
+        try:
+            outputs = self.engine.run(feed)  # as users run it
+        except InputError as error:
+            raise InputError(f"{self.name}: {error}") from error
+        if awaited:
+            run_watched(self.engine, feed, watch)
+        return outputs
+
+
+class ModelSide(Side):
+    runner, precision = "ONNX Runtime, optimisations off", "fp32"
+
+    def __init__(self, model: Model, name: str) -> None:
+        self.model, self.name = model, name
+        self.outputs = list(dict.fromkeys(str(value.name) for value in model.ir.graph.outputs))
+        self._makers = {value.name: node for node in model.ir.graph for value in node.outputs if value.name}
+        self._session: Any = None
+
+    @property
+    def input_names(self) -> list[str]:
+        return [str(value.name) for value in self.model.inputs]
+
+    def inputs(self, shapes: Shapes) -> list[TensorInfo]:
+        declared = declare_inputs(self.model.inputs, shapes)
+        return [
+            TensorInfo(name, x.dtype, shown_shape(x.shape, declared.labels)) for name, x in declared.tensors.items()
+        ]
+
+    def made_up(self, shapes: Shapes) -> Arrays:
+        declared = declare_inputs(self.model.inputs, shapes)
+        try:  # lowering finds out which open sizes the model accepts
+            requirements = lower(self.model, declared).requirements if declared.sizes else []
+        except CamshaftError:
+            requirements = []
+        sizes = samples.usual_sizes(declared.tensors.values(), {}, requirements, declared.labels)
+        return samples.made_up_inputs([Port(name, x.dtype, x.shape) for name, x in declared.tensors.items()], sizes)
+
+    def visible(self) -> set[str]:
+        return set(self._makers)
+
+    def run(self, feed: Arrays, wanted: Collection[str], receive: Receiver) -> Arrays:
+        self._session = self._session or self._open([name for name in self._makers if name in wanted])
+        names = [x.name for x in self._session.get_outputs() if x.type in _NUMPY_TYPES]
+        try:
+            found = dict(zip(names, self._session.run(names, dict(feed)), strict=True))
+        except Exception as error:  # its errors share no base class
+            reason = str(error).strip()[-300:]
+            raise InputError(f"ONNX Runtime failed on {self.name} ({reason}); give real inputs with --input") from error
+        for name, node in self._makers.items():
+            if name in wanted and name in found:
+                receive(name, found[name], Maker(name_of(node), node.op_type))
+        return {name: found[name] for name in self.outputs if name in found}
+
+    def _open(self, inner: list[str]) -> Any:
+        proto = ir.to_proto(self.model.ir)
+        proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in inner if name not in self.outputs)
+        try:
+            return open_session(proto.SerializeToString(), self.model.source.external, optimized=False)
+        except Exception as error:  # its errors share no base class
+            reason = str(error).strip()[-300:]
+            raise ModelError(
+                f"ONNX Runtime cannot load {self.name} ({reason}); build an engine from it and compare that"
+            ) from error
+
+
+_NUMPY_TYPES = {
+    f"tensor({name})"
+    for name in ["bool", "float16", "float", "double", *(f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64))]
+}

@@ -1,0 +1,97 @@
+"""Times each layer and each host step of an engine, also inside If and Loop."""
+
+import collections
+import statistics
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from camshaft.graph.extents import evaluate
+from camshaft.runtime.engine import Engine
+from camshaft.runtime.program import HostStep, Segment
+from camshaft.runtime.segment import LoadedSegment, Sizes
+from camshaft.runtime.steps import LoadedHostStep, Runnable
+from camshaft.tools.floors import Peaks
+from camshaft.tools.watching import OpenSegment, all_steps, run_watched
+
+RUNS = 7
+Where = tuple[int, int]  # a step's place in `all_steps`, and a launch's number in it
+
+
+@dataclass(frozen=True)
+class LayerTime:
+    name: str
+    kind: str
+    tactic: str
+    ms: float  # of all its runs in one call of the engine, as the floor is
+    floor_ms: float | None = None  # the larger of its arithmetic and its traffic at the device's peak, if that is known
+    gflops: float = 0.0
+    gigabytes_per_second: float = 0.0
+    bound: str = ""  # what sets the floor
+    runs: int = 1  # more in a Loop
+
+
+def time_layers(engine: Engine, inputs: Mapping[str, Any], peaks: Peaks | None) -> dict[Where, LayerTime]:
+    """In the engine's order. What these inputs never reach is left out."""
+    steps = [step for step, _ in all_steps(engine.program.body)]
+    first_runs: dict[int, tuple[LoadedSegment, dict[str, Any], Sizes]] = {}
+    runs, hosts = collections.Counter[int](), _host_seconds(engine, inputs) if len(steps) > 1 else {}
+
+    def note(step: Runnable, values: dict[str, Any], sizes: Sizes) -> None:
+        runs[key := _key(step)] += 1
+        if isinstance(step, LoadedSegment) and key not in first_runs:
+            first_runs[key] = step, {port.name: values[port.name] for port in step.segment.inputs}, dict(sizes)
+        step.run(values, sizes)
+
+    run_watched(engine, inputs, note)
+    found = {}
+    for place, step in enumerate(steps):
+        count = runs[id(step)]
+        if count and isinstance(step, HostStep):
+            kind, ms = type(step.work).__name__, 1e3 * hosts.get(id(step), 0)
+            found[place, 0] = LayerTime(step.name, kind, "on the host", ms, runs=count)
+        elif count and isinstance(step, Segment):
+            opened = OpenSegment(*first_runs[id(step)])
+            floors = peaks if opened.device is engine.device else None
+            found |= {(place, number): timed for number, timed in _launches(opened, count, floors)}
+    return found
+
+
+def _key(step: Runnable) -> int:
+    assert isinstance(step, LoadedSegment | LoadedHostStep)
+    return id(step.segment if isinstance(step, LoadedSegment) else step.step)
+
+
+def _host_seconds(engine: Engine, inputs: Mapping[str, Any]) -> dict[int, float]:
+    """Each step's own time, without that of the steps in its bodies."""
+    rounds: list[dict[int, float]] = []
+    within = [0.0]  # for each step that is running, the time of its finished inner steps
+
+    def clock(step: Runnable, values: dict[str, Any], sizes: Sizes) -> None:
+        within.append(0.0)
+        began = time.perf_counter()
+        step.run(values, sizes)
+        taken = time.perf_counter() - began
+        rounds[-1][_key(step)] += taken - within.pop()
+        within[-1] += time.perf_counter() - began
+
+    for _ in range(RUNS):
+        rounds.append(collections.defaultdict(float))
+        run_watched(engine, inputs, clock)
+    return {key: statistics.median(each[key] for each in rounds) for key in rounds[0]}
+
+
+def _launches(opened: OpenSegment, runs: int, peaks: Peaks | None) -> Iterator[tuple[int, LayerTime]]:
+    frame, device = opened.frame, opened.device
+    if not frame.launches:
+        return
+    frame.schedule.enqueue()
+    device.wait()
+    times = device.seconds_by_call(frame.schedule, RUNS)
+    for number, launch, seconds in zip(opened.numbers, frame.launches, times, strict=True):
+        operations, traffic = (evaluate(count, opened.sizes) for count in (launch.operations, launch.traffic))
+        floor, bound = peaks.floor(operations, traffic) if peaks else (None, "")
+        speeds = operations / max(seconds, 1e-9) / 1e9, traffic / max(seconds, 1e-9) / 1e9
+        ms, floor_ms = 1e3 * runs * max(seconds, 1e-9), floor and 1e3 * runs * floor
+        yield number, LayerTime(launch.name, launch.kind, launch.tactic, ms, floor_ms, *speeds, bound, runs)
