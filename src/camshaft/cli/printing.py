@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import collections
-import dataclasses
 import json
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
+
+from camshaft.tools.plain import plain
 
 if TYPE_CHECKING:
     import numpy as np
@@ -20,18 +20,8 @@ if TYPE_CHECKING:
 LISTED_VALUES = 16
 
 
-def _plain(item: Any) -> Any:
-    if dataclasses.is_dataclass(item):
-        item = vars(item)
-    if isinstance(item, dict):
-        return {key: _plain(value) for key, value in item.items()}
-    if isinstance(item, list | tuple):
-        return [_plain(value) for value in item]
-    return None if isinstance(item, float) and not math.isfinite(item) else item
-
-
 def as_json(item: Any) -> None:
-    print(json.dumps(_plain(item), indent=1, default=str))
+    print(json.dumps(plain(item), indent=1, default=str))
 
 
 def _text(cell: object) -> str:

@@ -34,7 +34,7 @@ class LayerTime:
 
 def time_layers(engine: Engine, inputs: Mapping[str, Any], peaks: Peaks | None) -> dict[Where, LayerTime]:
     """In the engine's order. What these inputs never reach is left out."""
-    steps = [step for step, _ in all_steps(engine.program.body)]
+    steps = list(all_steps(engine.program.body))
     first_runs: dict[int, tuple[LoadedSegment, dict[str, Any], Sizes]] = {}
     runs, hosts = collections.Counter[int](), _host_seconds(engine, inputs) if len(steps) > 1 else {}
 

@@ -20,18 +20,18 @@ from camshaft.runtime.steps import LoadedBody, LoadedHostStep, Runnable
 Watch = Callable[[Runnable, dict[str, Any], Sizes], None]  # it must run the step
 
 
-def all_steps(body: Body, depth: int = 0) -> Iterator[tuple[Segment | HostStep, int]]:
-    """Each with the number of Ifs and Loops around it. The bodies of a step follow it."""
+def all_steps(body: Body) -> Iterator[Segment | HostStep]:
+    """The steps of a host step's bodies follow it."""
     for step in body.steps:
-        yield step, depth
+        yield step
         for inner in step.bodies if isinstance(step, HostStep) else ():
-            yield from all_steps(inner, depth + 1)
+            yield from all_steps(inner)
 
 
 def layers_by_segment(program: Program, report: Report) -> dict[int, tuple[LayerReport, ...]]:
     """By the segment's `id`; one for each of its launches."""
     layers = iter(report.layers)
-    segments = [step for step, _ in all_steps(program.body) if isinstance(step, Segment)]
+    segments = [step for step in all_steps(program.body) if isinstance(step, Segment)]
     return {id(segment): tuple(itertools.islice(layers, len(segment.plans[0].launches))) for segment in segments}
 
 

@@ -19,28 +19,33 @@ def bench(
     precision: Annotated[flags.Precision | None, typer.Option(help="For a model. Default: fp32.")] = None,
     effort: flags.Effort = 2,
     threads: flags.Threads = None,
+    weights: flags.Weights = None,
+    signature: flags.Signature = None,
+    plugin: flags.Plugin = None,
+    key_file: flags.KeyFile = None,
     json: flags.Json = False,
 ) -> None:
     """Measure latency, throughput and the time of each layer."""
     from camshaft.cli.progress import build_with_progress
+    from camshaft.readers.custom import read_plugin
     from camshaft.runtime.container import is_container
     from camshaft.tools.bench import measure, sample_inputs
+    from camshaft.tools.floors import measured_peaks
     from camshaft.tools.inputs import ImageRecipe, read_inputs
 
     shapes = flags.parse_shapes(shape)
     if not is_container(file):
-        engine, shapes = (
-            build_with_progress(
-                file, device=device, precision=str(precision or "fp32"), shapes=shapes, effort=effort, threads=threads
-            ),
-            {},
-        )
+        engine = build_with_progress(
+            file, device=device, precision=str(precision or "fp32"), shapes=shapes, effort=effort, threads=threads,
+            weights=weights, signature=signature, custom=plugin and read_plugin(plugin), key=key_file,
+        )  # fmt: skip
+        shapes = {}
     elif precision or any(".." in text.rpartition("=")[2] for text in shape or []):
         raise typer.BadParameter(
             "an engine keeps the precision and the ranges that it was built with; give the model instead"
         )
     else:
-        engine = camshaft.load(file, device=device, threads=threads)
+        engine = camshaft.load(file, device=device, threads=threads, key=key_file)
     inputs = read_inputs(input, engine.inputs, ImageRecipe()) if input else sample_inputs(engine, shapes)
-    measurement = measure(engine, inputs, duration)
+    measurement = measure(engine, inputs, duration, measured_peaks(engine.device, engine.report.precision))
     printing.as_json(measurement) if json else printing.measurement(measurement, layers)

@@ -31,6 +31,7 @@ def compare(
     plugin: flags.Plugin = None,
     device: flags.Device = "auto",
     threads: flags.Threads = None,
+    key_file: flags.KeyFile = None,
     json: flags.Json = False,
 ) -> None:
     """Run two models or engines on the same inputs, and find the first layer that differs."""
@@ -41,7 +42,7 @@ def compare(
     shapes = flags.parse_shapes(shape)
     if any(".." in text.rpartition("=")[2] for text in shape or []):
         raise typer.BadParameter("give one shape to compare at, not a range", param_hint="--shape")
-    reading = Reading(weights, signature, shapes=shapes, custom=read_plugin(plugin) if plugin else {})
+    reading = Reading(weights, signature, shapes=shapes, custom=read_plugin(plugin) if plugin else {}, key=key_file)
     sides = tool.open_sides(a, b, reading, device, threads)
     found = tool.compare(*sides, tool.feeds_for(*sides, input or [], shapes), tolerance)
     printing.as_json(found) if json else _print(found, every, are_real=bool(input))

@@ -1,12 +1,18 @@
 """`camshaft inspect`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 import camshaft
 from camshaft.cli import flags, printing
+
+if TYPE_CHECKING:
+    from camshaft.runtime.engine import Engine
+    from camshaft.runtime.engine_file import Stored
+    from camshaft.runtime.program import Program
+    from camshaft.runtime.report import Report
 
 
 def inspect(
@@ -15,25 +21,102 @@ def inspect(
     tactics: Annotated[
         bool, typer.Option("--tactics", help="For an engine, list every tactic that was tried.")
     ] = False,
+    html: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Time the layers and write a page on them. A model is built first."),
+    ] = None,
+    input: flags.Inputs = None,
+    precision: Annotated[flags.Precision | None, typer.Option(help="For --html of a model. Default: fp32.")] = None,
+    effort: flags.Effort = 2,
+    device: flags.Device = "auto",
+    threads: flags.Threads = None,
+    weights: flags.Weights = None,
+    signature: flags.Signature = None,
+    plugin: flags.Plugin = None,
+    key_file: flags.KeyFile = None,
     json: flags.Json = False,
 ) -> None:
     """List a model's nodes, or an engine's layers and tactics."""
-    from camshaft.runtime.container import is_container
-
-    if not is_container(file):
-        from camshaft.readers import read_model
-        from camshaft.tools.summary import summarize
-
-        summary = summarize(read_model(file), flags.parse_shapes(shape))
-        return printing.as_json(summary) if json else printing.model(summary)
     from camshaft.runtime import engine_file
+    from camshaft.runtime.container import is_container
+    from camshaft.runtime.files import check_writable
 
-    stored = engine_file.read(file)
-    if stored.compiled is None:
-        raise camshaft.EngineFileError(f"{file} was built by another version; load and save it to rebuild it")
-    program, report = stored.compiled
+    shapes, is_engine = flags.parse_shapes(shape), is_container(file)
+    if not html and (input or precision):
+        raise typer.BadParameter("--input and --precision are for --html")
+    if is_engine and (precision or any(".." in text.rpartition("=")[2] for text in shape or [])):
+        raise typer.BadParameter(
+            "an engine keeps the precision and the ranges that it was built with; give the model instead"
+        )
+    if html:
+        check_writable(html, keeping=file)
+    if is_engine:
+        stored = engine_file.read(file, key_file)
+        if stored.compiled is None:
+            raise camshaft.EngineFileError(f"{file} was built by another version; load and save it to rebuild it")
+        if not html:
+            return _engine(*stored.compiled, stored.target, tactics, json)
+        return _page(html, *stored.compiled, _as_it_is(stored, device, threads), input, shapes, json)
+
+    from camshaft.readers import Reading, read_model
+    from camshaft.readers.custom import read_plugin
+
+    custom = read_plugin(plugin) if plugin else {}
+    if html:
+        from camshaft.cli.progress import build_with_progress
+
+        engine = build_with_progress(
+            file, device=device, precision=str(precision or "fp32"), shapes=shapes, effort=effort, threads=threads,
+            weights=weights, signature=signature, custom=custom, key=key_file,
+        )  # fmt: skip
+        return _page(html, engine.program, engine.report, engine, input, {}, json)
+    from camshaft.tools.summary import summarize
+
+    summary = summarize(
+        read_model(file, Reading(weights, signature, shapes=shapes, custom=custom, key=key_file)), shapes
+    )
+    printing.as_json(summary) if json else printing.model(summary)
+
+
+def _engine(program: "Program", report: "Report", target: str, tactics: bool, json: bool) -> None:
     inputs, outputs = ([program.describe(port) for port in side] for side in (program.inputs, program.outputs))
     if json:
-        return printing.as_json({"target": stored.target, "inputs": inputs, "outputs": outputs, "report": report})
+        return printing.as_json({"target": target, "inputs": inputs, "outputs": outputs, "report": report})
     printing.layers(report, tactics)
     printing.report(report, inputs, outputs)
+
+
+def _as_it_is(stored: "Stored", device: str, threads: int | None) -> "Engine | None":
+    """None where loading would rebuild it: the page is about this engine, not about another from its model."""
+    from camshaft.runtime.device import open_device
+    from camshaft.runtime.engine import Engine
+
+    chosen = open_device("cpu" if (device, stored.device_kind) == ("auto", "cpu") else device, threads)
+    if stored.compiled and chosen.runs(stored.target):
+        return Engine(*stored.compiled, chosen, stored.target, None, stored.options)
+    return None
+
+
+def _page(
+    path: Path,
+    program: "Program",
+    report: "Report",
+    engine: "Engine | None",
+    given: list[str] | None,
+    shapes: dict[str, tuple[int, ...]],
+    json: bool,
+) -> None:
+    from camshaft.runtime.files import atomic_output
+    from camshaft.tools import page
+    from camshaft.tools.bench import sample_inputs
+    from camshaft.tools.inputs import ImageRecipe, read_inputs
+
+    inputs = None
+    if engine and (given or shapes):
+        inputs = read_inputs(given, engine.inputs, ImageRecipe()) if given else sample_inputs(engine, shapes)
+    facts = page.facts_of(program, report, engine, inputs)
+    with atomic_output(path) as file:
+        file.write(page.render(facts))
+    if json:
+        return printing.as_json(facts)
+    printing.fields({"Notes": facts.notes, "Saved": f"{path} ({printing.size(path.stat().st_size)})"})

@@ -1,6 +1,7 @@
 """From the files that a user names to two sides and their inputs."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,7 +18,8 @@ from camshaft.tools.inputs import ImageRecipe, read_inputs
 def open_sides(a: Path, b: Path | None, reading: Reading, device: str, threads: int | None) -> tuple[Side, Side]:
     """Without `b`, the engine `a` meets the model that it holds."""
     paths = [a] if b is None else [a, b]
-    engines = {p: EngineSide(api.load(p, device=device, threads=threads), str(p)) for p in paths if is_container(p)}
+    load = functools.partial(api.load, device=device, threads=threads, key=reading.key)
+    engines = {path: EngineSide(load(path), str(path)) for path in paths if is_container(path)}
     engine = next(iter(engines.values()), None)
 
     def side(path: Path) -> Side:
@@ -30,7 +32,7 @@ def open_sides(a: Path, b: Path | None, reading: Reading, device: str, threads: 
         return side(a), side(b)
     if engine is None:
         read_model(a, reading)  # so that a file that is missing or damaged is named as such
-    if engine is None or (source := engine_file.read(a).source) is None:
+    if engine is None or (source := engine_file.read(a, reading.key).source) is None:
         raise OptionError(f"{a} is not an engine with its model inside; name a second file to compare it with")
     return engine, ModelSide(_cut_like(reread(source), engine), source.name)
 

@@ -1,0 +1,26 @@
+"""Joins the facts, the style and the script. Names reach the page only as JSON, and the script sets them as text."""
+
+import base64
+import hashlib
+import json
+import string
+from importlib import resources
+
+from camshaft.tools.page.facts import Facts
+from camshaft.tools.plain import plain
+
+FORMAT = 1
+_ESCAPED = {ord(letter): f"\\u{ord(letter):04x}" for letter in "<>&"}  # so that no name can end its element
+
+
+def render(facts: Facts) -> bytes:
+    html, style, script = (
+        (resources.files(__package__) / f"page.{kind}").read_text(encoding="utf-8") for kind in ("html", "css", "js")
+    )
+    data = json.dumps({"format": FORMAT, **plain(facts)}, separators=(",", ":"), default=str).translate(_ESCAPED)
+    policy = f"default-src 'none'; style-src '{_digest(style)}'; script-src '{_digest(script)}'"
+    return string.Template(html).substitute(policy=policy, style=style, script=script, data=data).encode()
+
+
+def _digest(text: str) -> str:
+    return f"sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}"
