@@ -89,6 +89,10 @@ def _launches(opened: OpenSegment, runs: int, peaks: Peaks | None) -> Iterator[t
     frame.schedule.enqueue()
     device.wait()
     times = device.seconds_by_call(frame.schedule, RUNS)
+    if device.kind == "cpu":  # each time includes a native call, which the engine pays only once
+        surplus = sum(times) - statistics.median(device.seconds([frame.schedule] * RUNS))
+        call = min(max(surplus / len(times), 0), 0.9 * min(times))
+        times = [seconds - call for seconds in times]
     for number, launch, seconds in zip(opened.numbers, frame.launches, times, strict=True):
         operations, traffic = (evaluate(count, opened.sizes) for count in (launch.operations, launch.traffic))
         floor, bound = peaks.floor(operations, traffic) if peaks else (None, "")
