@@ -102,26 +102,27 @@ def test_an_engine_for_another_device_is_shown_as_it_is(hostile):
     assert sum(row["role"] == "layer" for row in facts["rows"]) == len(stored.compiled[1].layers)
 
 
-def looping(device="cpu"):
-    body = """y = Loop(n, "", x) <body = b (int64 i, bool c, float[2,4] s) => (bool d, float[2,4] t) {
-        d = Identity(c) [inner] p = MatMul(s, w) t = Tanh(p) }>"""
+def looping(device="cpu", goes_on="d = Identity(c)"):
+    body = f"""y = Loop(n, "", x) <body = b (int64 i, bool c, float[2,4] s) => (bool d, float[2,4] t) {{
+        [inner] p = MatMul(s, w) t = Softmax(p) {goes_on} }}>"""
     feed = {"x": noise(2, 4), "n": np.array(5)}
-    return build(model(body, feed, w=weights(4, 4)), device), feed
+    return build(model(body, feed, w=weights(4, 4), two=np.float32(2)), device), feed
 
 
-def test_layers_in_a_loop_count_once_for_each_turn(hardware):
-    engine, feed = looping(hardware)
+@pytest.mark.parametrize("goes_on", ["d = Identity(c)", "m = ReduceMax<keepdims=0>(t) d = Less(m, two)"])
+def test_layers_in_a_loop_count_once_for_each_turn(hardware, goes_on):
+    engine, feed = looping(hardware, goes_on)
     found = {layer.name: layer for layer in measure(engine, feed, 0, Peaks(1e3, 1e12, 0, "")).layers}
     assert (found["inner"].runs, found["inner"].bound) == (5, "arithmetic")
     assert found["inner"].floor_ms == pytest.approx(5 * 2 * 2 * 4 * 4)
-    assert "Loop" in [layer.kind for layer in found.values()]
+    assert [layer.runs for layer in found.values() if layer.tactic == "on the host"][-1] == 1
 
 
 def test_the_body_of_a_loop_hangs_from_its_step():
     engine, feed = looping()
     rows = page.facts_of(engine.program, engine.report, engine, feed).rows
     inner = next(row for row in rows if row.name == "inner")
-    assert (inner.depth, [rows[number].kind for number in inner.reads]) == (1, ["Loop"])
+    assert (inner.depth, [rows[number].role for number in inner.reads]) == (1, ["host"])
 
 
 def test_inputs_that_cannot_be_made_up_cost_only_the_times():

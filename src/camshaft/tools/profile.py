@@ -9,7 +9,7 @@ from typing import Any
 
 from camshaft.graph.extents import evaluate
 from camshaft.runtime.engine import Engine
-from camshaft.runtime.program import HostStep, Segment
+from camshaft.runtime.program import Repeat, Segment
 from camshaft.runtime.segment import LoadedSegment, Sizes
 from camshaft.runtime.steps import LoadedHostStep, Runnable
 from camshaft.tools.floors import Peaks
@@ -39,23 +39,32 @@ def time_layers(engine: Engine, inputs: Mapping[str, Any], peaks: Peaks | None) 
     runs, hosts = collections.Counter[int](), _host_seconds(engine, inputs) if len(steps) > 1 else {}
 
     def note(step: Runnable, values: dict[str, Any], sizes: Sizes) -> None:
-        runs[key := _key(step)] += 1
-        if isinstance(step, LoadedSegment) and key not in first_runs:
-            first_runs[key] = step, {port.name: values[port.name] for port in step.segment.inputs}, dict(sizes)
+        runs[_key(step)] += 1
+        if isinstance(step, LoadedSegment):
+            fed = {port.name: values[port.name] for port in step.segment.inputs}
+            first_runs.setdefault(_key(step), (step, fed, dict(sizes)))
+        elif isinstance(step, LoadedHostStep) and isinstance(step.step.work, Repeat):
+            (count, *given), (body,) = (values[name] for name in step.step.inputs), step.bodies
+            (inner,), names = body.steps, [port.name for port in body.body.inputs]
+            assert isinstance(inner, LoadedSegment)
+            runs[_key(inner)] += count.item()
+            if count.item():
+                first_runs.setdefault(_key(inner), (inner, dict(zip(names, given, strict=True)), dict(sizes)))
         step.run(values, sizes)
 
     run_watched(engine, inputs, note)
-    found = {}
-    for place, step in enumerate(steps):
-        count = runs[id(step)]
-        if count and isinstance(step, HostStep):
-            kind, ms = type(step.work).__name__, 1e3 * hosts.get(id(step), 0)
-            found[place, 0] = LayerTime(step.name, kind, "on the host", ms, runs=count)
-        elif count and isinstance(step, Segment):
+    found: dict[Where, LayerTime] = {}
+    for place, step in reversed([(place, step) for place, step in enumerate(steps) if runs[id(step)]]):
+        if isinstance(step, Segment):
             opened = OpenSegment(*first_runs[id(step)])
             floors = peaks if opened.device is engine.device else None
-            found |= {(place, number): timed for number, timed in _launches(opened, count, floors)}
-    return found
+            found |= {(place, number): timed for number, timed in _launches(opened, runs[id(step)], floors)}
+            continue
+        ms = 1e3 * hosts.get(id(step), 0)
+        if isinstance(step.work, Repeat):  # its body, which is the next step, ran unwatched
+            ms = max(ms - sum(timed.ms for where, timed in found.items() if where[0] == place + 1), 0)
+        found[place, 0] = LayerTime(step.name, type(step.work).__name__, "on the host", ms, runs=runs[id(step)])
+    return dict(sorted(found.items()))
 
 
 def _key(step: Runnable) -> int:

@@ -12,7 +12,7 @@ import numpy as np
 from camshaft.graph.extents import evaluate
 from camshaft.graph.indexing import concrete
 from camshaft.runtime.engine import Engine
-from camshaft.runtime.program import Body, HostStep, Program, Segment, Sighting
+from camshaft.runtime.program import Body, HostStep, Program, Repeat, Segment, Sighting
 from camshaft.runtime.report import LayerReport, Report
 from camshaft.runtime.segment import LoadedSegment, Sizes, byte_size, slot_offsets
 from camshaft.runtime.steps import LoadedBody, LoadedHostStep, Runnable
@@ -48,7 +48,7 @@ def _watched(body: LoadedBody, watch: Watch) -> LoadedBody:
     twin = copy.copy(body)
     twin.steps = []
     for step in body.steps:
-        if isinstance(step, LoadedHostStep):
+        if isinstance(step, LoadedHostStep) and not isinstance(step.step.work, Repeat):
             step = copy.copy(step)
             step.bodies = [_watched(inner, watch) for inner in step.bodies]
         twin.steps.append(_Watched(step, watch))
@@ -56,7 +56,7 @@ def _watched(body: LoadedBody, watch: Watch) -> LoadedBody:
 
 
 def run_watched(engine: Engine, inputs: Mapping[str, Any], watch: Watch) -> None:
-    """Hands `watch` every step that is to run, those in the bodies of If and Loop too."""
+    """Hands `watch` every step that is to run, those in bodies too, but for a `Repeat`'s, which runs natively."""
     _watched(engine.body, watch)(list(engine.accept(inputs).values()), engine.sizes(inputs))
 
 
