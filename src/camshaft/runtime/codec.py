@@ -1,15 +1,18 @@
 """Programs and reports as JSON plus blobs. Only the classes named here can be decoded."""
 
 import dataclasses
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from camshaft.graph.extents import Compound, Size, Symbolic
+from camshaft.graph.extents import Atom, Compound, Size, Symbolic
 from camshaft.graph.tensor import Requirement
-from camshaft.runtime import program, report
+from camshaft.runtime import program, report, soundness
 
+# What decoding raises on data that was not encoded here.
+DAMAGE = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
 _CLASSES = {
     name: kind
     for name, kind in {**vars(program), **vars(report), "Requirement": Requirement}.items()
@@ -60,7 +63,9 @@ def decode(item: Any, blobs: Sequence[memoryview]) -> Any:
         return item
     ((kind, content),) = item.items()
     if kind in _CLASSES:
-        return _CLASSES[kind](**{name: decode(member, blobs) for name, member in content.items()})
+        made = _CLASSES[kind](**{name: decode(member, blobs) for name, member in content.items()})
+        soundness.check(made)
+        return made
     content = decode(content, blobs)
     match kind:
         case "list":
@@ -68,9 +73,28 @@ def decode(item: Any, blobs: Sequence[memoryview]) -> Any:
         case "bytes":
             return bytes(blobs[content])
         case "array":
-            return np.frombuffer(blobs[content[0]], content[1]).reshape(content[2])
+            return np.frombuffer(blobs[content[0]], _dtype(content[1])).reshape(content[2])
         case "dtype":
-            return np.dtype(content)
-        case "Symbolic":
-            return Symbolic(dict(content))
-    return {"Size": Size, "Compound": Compound}[kind](*content)
+            return _dtype(content)
+    return _extent(kind, content)
+
+
+def _dtype(code: str) -> np.dtype[Any]:
+    if not re.fullmatch(r"[<>|][biuf][1248]|bfloat16", code):
+        raise ValueError(f"{code!r} is no type of number")
+    return np.dtype(code)
+
+
+def _extent(kind: str, content: Any) -> Symbolic | Atom:
+    match kind, content:
+        case "Size", (int(), int(), int()):
+            return Size(*content)
+        case "Compound", ("floordiv" | "min" | "max" | "broadcast", (_, _, *_) as args) if all(
+            isinstance(arg, int | Symbolic) for arg in args
+        ):
+            return Compound(*content)
+        case "Symbolic", (_, *_) as terms if all(
+            isinstance(factor, int) and all(isinstance(atom, Atom) for atom in atoms) for atoms, factor in terms
+        ):
+            return Symbolic(dict(terms))
+    raise ValueError(f"a {kind} is malformed")
