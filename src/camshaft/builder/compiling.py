@@ -27,23 +27,28 @@ class Worker:
     def __init__(self) -> None:
         environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
         environment |= {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
-        command = [sys.executable, "-m", "camshaft.builder.worker"]
+        command = [sys.executable, "-P", "-m", "camshaft.builder.worker"]
         self._process: Any = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=environment
         )
 
     @property
     def is_alive(self) -> bool:
-        return self._process.poll() is None
+        return not self._process.stdin.closed and self._process.poll() is None
 
     def compile(self, job: Job) -> Kernel | str:
         try:
             pickle.dump(job, self._process.stdin)
             self._process.stdin.flush()
             return pickle.load(self._process.stdout)
-        except (EOFError, OSError, pickle.UnpicklingError):
+        except (EOFError, OSError, ValueError, pickle.UnpicklingError):
             self.close()
             return f"the compiler's process ended with status {self._process.returncode}"
+
+    def interrupt(self) -> None:
+        """It ends as it would if this process had."""
+        with contextlib.suppress(OSError):
+            self._process.stdin.close()
 
     def close(self) -> None:
         self._process.kill()
@@ -63,15 +68,18 @@ class Workers:
     def compile(self, jobs: Sequence[Job], after_each: Callable[[], None] = lambda: None) -> list[Kernel | str]:
         if self._timer:
             self._timer.cancel()
-        threads = ThreadPoolExecutor(min(usable_cores(), MOST_WORKERS))
+        threads, busy = ThreadPoolExecutor(min(usable_cores(), MOST_WORKERS)), set[Worker]()
         try:
             results = []
-            for result in threads.map(self._compile_one, jobs):
+            for result in threads.map(lambda job: self._compile_one(job, busy), jobs):
                 results.append(result)
                 after_each()
             return results
         finally:
-            threads.shutdown(cancel_futures=True)
+            threads.shutdown(wait=False, cancel_futures=True)
+            for worker in busy.copy():  # after Ctrl-C
+                worker.interrupt()
+            threads.shutdown()
             self._timer = threading.Timer(IDLE_SECONDS, self.close)
             self._timer.daemon = True
             self._timer.start()
@@ -82,10 +90,12 @@ class Workers:
         except IndexError:
             return None
 
-    def _compile_one(self, job: Job) -> Kernel | str:
+    def _compile_one(self, job: Job, busy: set[Worker]) -> Kernel | str:
         worker = self._take()
         worker = worker if worker and worker.is_alive else Worker()
+        busy.add(worker)
         result = worker.compile(job)
+        busy.remove(worker)
         self._idle.append(worker)
         return result
 

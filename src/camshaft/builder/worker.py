@@ -3,8 +3,11 @@
 import contextlib
 import os
 import pickle
+import select
 import signal
 import sys
+import threading
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +16,8 @@ from camshaft.graph.layer import Layer
 from camshaft.kernels.backend import backend_for
 from camshaft.kernels.tactic import Tactic
 from camshaft.runtime.program import Kernel
+
+GRACE_SECONDS = 1  # to remove a compiler's temporary files, unless it is stuck in native code
 
 
 @dataclass(frozen=True)
@@ -39,8 +44,21 @@ class Job:
         return kernel
 
 
+def _end_with_parent() -> None:
+    """Its end of our input closes however it ends, also when it is killed."""
+    hang_up = select.poll()
+    hang_up.register(0, select.POLLHUP)
+    hang_up.poll()
+    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+    time.sleep(GRACE_SECONDS)
+    os._exit(1)
+
+
 def serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends us
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    if hasattr(select, "poll"):
+        threading.Thread(target=_end_with_parent, daemon=True).start()
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # compilers print
     with contextlib.suppress(EOFError):
