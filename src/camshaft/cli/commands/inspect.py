@@ -1,7 +1,7 @@
 """`camshaft inspect`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -9,6 +9,7 @@ import camshaft
 from camshaft.cli import flags, printing
 
 if TYPE_CHECKING:
+    from camshaft.readers import Model
     from camshaft.runtime.engine import Engine
     from camshaft.runtime.engine_file import Stored
     from camshaft.runtime.program import Program
@@ -25,8 +26,11 @@ def inspect(
         Path | None,
         typer.Option(metavar="FILE", help="Time the layers and write a page on them. A model is built first."),
     ] = None,
+    dla: Annotated[
+        str | None, typer.Option(metavar="xavier|orin", help="Say which layers a Jetson's DLA would take, and why not.")
+    ] = None,
     input: flags.Inputs = None,
-    precision: Annotated[flags.Precision | None, typer.Option(help="For --html of a model. Default: fp32.")] = None,
+    precision: Annotated[flags.Precision | None, typer.Option(help="For --html or --dla of a model.")] = None,
     effort: flags.Effort = 2,
     device: flags.Device = "auto",
     threads: flags.Threads = None,
@@ -42,8 +46,10 @@ def inspect(
     from camshaft.runtime.files import check_writable
 
     shapes, is_engine = flags.parse_shapes(shape), is_container(file)
-    if not html and (input or precision):
-        raise typer.BadParameter("--input and --precision are for --html")
+    if dla not in (None, "xavier", "orin"):
+        raise typer.BadParameter(f"{dla!r} is not xavier or orin", param_hint="--dla")
+    if (html and dla) or (input and not html) or (precision and not (html or dla)):
+        raise typer.BadParameter("--input goes with --html, and --precision with one of --html and --dla")
     if is_engine and (precision or any(".." in text.rpartition("=")[2] for text in shape or [])):
         raise typer.BadParameter(
             "an engine keeps the precision and the ranges that it was built with; give the model instead"
@@ -52,6 +58,9 @@ def inspect(
         check_writable(html, keeping=file)
     if is_engine:
         stored = engine_file.read(file, key_file)
+        if dla:
+            shapes = stored.options.get("shapes", {}) | shapes
+            return _placement(_model_in(stored, file), dla, shapes, stored.options.get("precision"), json)
         if stored.compiled is None:
             raise camshaft.EngineFileError(f"{file} was built by another version; load and save it to rebuild it")
         if not html:
@@ -70,12 +79,31 @@ def inspect(
             weights=weights, signature=signature, custom=custom, key=key_file,
         )  # fmt: skip
         return _page(html, engine.program, engine.report, engine, input, {}, json)
+    model = read_model(file, Reading(weights, signature, shapes=shapes, custom=custom, key=key_file))
+    if dla:
+        return _placement(model, dla, shapes, precision, json)
     from camshaft.tools.summary import summarize
 
-    summary = summarize(
-        read_model(file, Reading(weights, signature, shapes=shapes, custom=custom, key=key_file)), shapes
-    )
+    summary = summarize(model, shapes)
     printing.as_json(summary) if json else printing.model(summary)
+
+
+def _model_in(stored: "Stored", file: Path) -> "Model":
+    from camshaft.readers import reread
+
+    if stored.source is None:
+        raise camshaft.EngineFileError(f"{file} was saved without its model; give the model instead")
+    model, ends = reread(stored.source), (stored.options.get("inputs"), stored.options.get("outputs"))
+    if any(ends):
+        model.cut(*ends)
+    return model
+
+
+def _placement(model: "Model", chip: str, shapes: dict[str, Any], precision: str | None, json: bool) -> None:
+    from camshaft.tools.dla import place_on_dla
+
+    placement = place_on_dla(model, chip, shapes, is_int8=precision == "int8")
+    printing.as_json(placement) if json else printing.fields({"Placement": list(placement.lines())})
 
 
 def _engine(program: "Program", report: "Report", target: str, tactics: bool, json: bool) -> None:
