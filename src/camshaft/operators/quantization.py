@@ -10,10 +10,11 @@ from camshaft.graph.compose import cast, constant, generate, make, reshape, tran
 from camshaft.graph.extents import Shape
 from camshaft.graph.functions import value_range
 from camshaft.graph.quantized import Dequantize, Quantize
-from camshaft.graph.scalars import BYTES, FLOAT32, INT32, UINT8, DType, Scalar, apply
+from camshaft.graph.scalars import BYTES, FLOAT32, INT32, UINT8, DType, Scalar, apply, select
 from camshaft.graph.tensor import Tensor
 from camshaft.operators.elementwise import clamp
 from camshaft.operators.linear import gemm, matmul
+from camshaft.operators.reductions import PLANS, reduced
 from camshaft.operators.registry import OPERATORS, Node, dimension, only, operator
 from camshaft.operators.types import dtype_of
 from camshaft.operators.windows import conv
@@ -145,6 +146,27 @@ def quantized_gemm(node: Node, *inputs: Tensor, alpha: float = 1.0, transA: int 
     return _quantized(y, scale, zero, 1, zero.dtype) if scale and zero else y
 
 
+@operator("com.microsoft.MatMulIntegerToFloat")
+def matmul_to_float(
+    node: Node, a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor,
+    a_zero: Tensor | None = None, b_zero: Tensor | None = None, bias: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    sums = matmul(node, _centred(a, _vector(a_zero), -2, FLOAT32), _centred(b, _vector(b_zero), -1, FLOAT32))
+    y = node.map(lambda total, first, second: total * (first * second), sums, a_scale, b_scale, dtype=a_scale.dtype)
+    return node.map(Scalar.__add__, y, bias, dtype=y.dtype) if bias else y
+
+
+@operator("com.microsoft.DynamicQuantizeMatMul")
+def dynamic_matmul(
+    node: Node, a: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor | None = None, bias: Tensor | None = None
+) -> Tensor:
+    low, high = (reduced(a, range(a.rank), 0, PLANS[name]) for name in ("ReduceMin", "ReduceMax"))
+    width = apply("max", high[()], 0) - apply("min", low[()], 0)
+    scale = generate((), lambda _: select(width > 0, width / 255, 1))
+    zero = generate((), lambda _: apply("rint", clamp(-low[()] / scale[()], 0, 255)).to(UINT8))
+    return matmul_to_float(node, _quantized(a, scale, zero, 0, UINT8), b, scale, b_scale, zero, b_zero, bias)
+
+
 def _in_floats(node: Node, triples: Sequence[Any], scale: Tensor, zero: Tensor | None = None, **given: Any) -> Tensor:
     """ONNX Runtime's QLinearX is X between conversions. `triples` has each input with its scale and zero point."""
     plain = dataclasses.replace(node, op_type=node.op_type.removeprefix("QLinear"))
@@ -162,10 +184,18 @@ def quantized_pair(node: Node, *inputs: Tensor) -> Tensor:
 @operator(
     *(f"com.microsoft.QLinear{x}" for x in ("Sigmoid", "LeakyRelu", "Softmax", "AveragePool", "GlobalAveragePool"))
 )
-def quantized_single(node: Node, *inputs: Tensor, channels_last: int = 0, opset: int = 13, **attributes: Any) -> Tensor:
-    if channels_last:
-        raise UnsupportedError("its channels come last")
-    return _in_floats(dataclasses.replace(node, opset=opset), inputs[:3], *inputs[3:], **attributes)
+def quantized_single(
+    node: Node, x: Tensor, *others: Tensor, channels_last: int = 0, opset: int = 13, **attributes: Any
+) -> Tensor:
+    x = transpose(x, (0, x.rank - 1, *range(1, x.rank - 1))) if channels_last else x
+    y = _in_floats(dataclasses.replace(node, opset=opset), (x, *others[:2]), *others[2:], **attributes)
+    return transpose(y, (0, *range(2, y.rank), 1)) if channels_last else y
+
+
+@operator("com.microsoft.QLinearWhere")
+def quantized_where(node: Node, condition: Tensor, *inputs: Any) -> Tensor:
+    yes, no = (_dequantized(inputs[at], inputs[at + 1], inputs[at + 2], 0, FLOAT32) for at in (0, 3))
+    return _quantized(node.map(select, condition, yes, no), inputs[6], inputs[7], 0, inputs[0].dtype)
 
 
 @operator("com.microsoft.QLinearConcat")

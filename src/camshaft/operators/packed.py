@@ -1,0 +1,77 @@
+"""ONNX Runtime's operators whose weights are packed into a few bits, with a scale for each block."""
+
+import numpy as np
+
+from camshaft.errors import UnsupportedError
+from camshaft.graph.compose import generate, narrow, reshape, transpose
+from camshaft.graph.extents import Extent, Shape, ceil_divide, product
+from camshaft.graph.scalars import FLOAT32, Scalar, apply, lift
+from camshaft.graph.tensor import Tensor
+from camshaft.operators.indexing import gather
+from camshaft.operators.linear import matmul
+from camshaft.operators.registry import Node, dimension, operator
+
+
+def _unpacked(packed: Tensor, bits: int, count: Extent) -> Tensor:
+    """The first `count` numbers of each row of bytes, lowest bits first."""
+    if bits not in (2, 4, 8) or packed.dtype != np.uint8:
+        raise UnsupportedError("its numbers are not bytes that hold 2, 4 or 8 bits each")
+
+    def number(i: Shape) -> Scalar:
+        return apply("shr", packed[i[:-1]], lift(i[-1] * bits, packed.dtype)) & (2**bits - 1)
+
+    numbers = generate((*packed.shape, 8 // bits), number)
+    return narrow(reshape(numbers, (*packed.shape[:-1], packed.shape[-1] * (8 // bits))), packed.rank - 1, 0, count)
+
+
+def _in_blocks(node: Node, numbers: Tensor, scales: Tensor, zeros: Tensor | None, bits: int) -> Tensor:
+    """The real values of numbers whose last two dimensions are the block and the place in it."""
+    blocks, shape = numbers.shape[-2], numbers.shape[:-1]
+
+    def per_block(x: Tensor, last: Extent) -> Tensor:
+        node.same(x.size, product(shape[:-1]) * last, "the number of scales or zero points and that of blocks")
+        return reshape(x, (*shape[:-1], last))
+
+    scales = per_block(scales, blocks)
+    if zeros is not None and zeros.dtype.kind == "f":
+        zeros = per_block(zeros, blocks)
+    elif zeros is not None:
+        zeros = _unpacked(per_block(zeros, ceil_divide(blocks * bits, 8)), bits, blocks)
+
+    def element(i: Shape) -> Scalar:
+        return (numbers[i].to(FLOAT32) - (zeros[i[:-1]].to(FLOAT32) if zeros else 2 ** (bits - 1))) * scales[i[:-1]]
+
+    return generate(numbers.shape, element, scales.dtype)
+
+
+@operator("com.microsoft.MatMulNBits")
+def matmul_of_few_bits(
+    node: Node, a: Tensor, packed: Tensor, scales: Tensor, zeros: Tensor | None = None,
+    groups: Tensor | None = None, bias: Tensor | None = None,
+    *, K: int, N: int, block_size: int, bits: int = 4, accuracy_level: int = 0,
+) -> Tensor:  # fmt: skip
+    blocks = -(-K // block_size)
+    if groups or packed.size != N * blocks * block_size * bits // 8:
+        raise UnsupportedError("its weights are reordered or left out")
+    numbers = _unpacked(reshape(packed, (N, blocks, block_size * bits // 8)), bits, block_size)
+    rows = reshape(_in_blocks(node, numbers, scales, zeros, bits), (N, blocks * block_size))
+    y = matmul(node, a, transpose(narrow(rows, 1, 0, K), (1, 0)))
+    return node.map(Scalar.__add__, y, bias, dtype=y.dtype) if bias else y
+
+
+@operator("com.microsoft.GatherBlockQuantized")
+def gather_from_blocks(
+    node: Node, packed: Tensor, indices: Tensor, scales: Tensor, zeros: Tensor | None = None,
+    *, bits: int = 4, block_size: int = 128, gather_axis: int = 0, quantize_axis: int = 1,
+) -> Tensor:  # fmt: skip
+    """Only the rows that are asked for are unpacked."""
+    width, last = packed.shape[-1] * (8 // bits), packed.rank - 1
+    if (dimension(gather_axis, packed.rank), dimension(quantize_axis, packed.rank)) != (
+        0,
+        last,
+    ) or width % block_size != 0:
+        raise UnsupportedError("it does not pick rows of whole blocks")
+    rows, factors = (gather(node, table, indices) for table in (packed, scales))
+    numbers = reshape(_unpacked(rows, bits, width), (*rows.shape[:-1], width // block_size, block_size))
+    values = _in_blocks(node, numbers, factors, zeros and gather(node, zeros, indices), bits)
+    return reshape(values, (*rows.shape[:-1], width))
