@@ -208,13 +208,14 @@ def test_a_key_encrypts_the_model_and_the_engine_and_is_written_nowhere(export):
 def test_calibration_sees_images_as_the_spec_prepares_them(export):
     Path("images").mkdir()
     Image.new("RGB", (9, 9), (191, 128, 128)).save("images/red.png")
+    red = np.tile(np.float32([0, 0, 4]), (64, 1))[..., None, None]
     proto = model(
-        "y = Conv(image, w)", {"image": ["N", 3, 4, 6]}, w=np.float32([[0, 0, 4], [1, 0, 0]])[..., None, None]
+        "a = Conv(image, w) b = Relu(a) y = Conv(b, u)", {"image": [1, 3, 4, 6]}, w=red, u=weights(2, 64, 1, 1)
     )
     assert export("--calibration images --engine --precision int8", proto)[0] == 0
     scales = dict(line.rsplit(": ", 1) for line in written()["calibration.cache"].decode().splitlines()[1:])
     ranges = {name: 127 * np.frombuffer(bytes.fromhex(text), ">f4")[0] for name, text in scales.items()}
-    assert (ranges["image"], ranges["y"]) == pytest.approx((0.5, 2), rel=0.05)
+    assert (ranges["image"], ranges["b"]) == pytest.approx((0.5, 2), rel=0.05)
     report = load("out é/model.engine").report
     assert "int8" in " ".join([report.precision, *report.notes]).lower()  # a note says so where floats are faster
 
