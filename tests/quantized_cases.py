@@ -55,6 +55,8 @@ convolution(
     w_zero=np.uint8(120),
 )
 convolution("depthwise", [2, 40, 7, 9], [40, 1, 3, 3], f"group=40, {PADDED}", x_zero=np.uint8(31))
+convolution("stem", [2, 3, 19, "s22"], [24, 3, 7, 7], "strides=[2,2], pads=[3,3,3,3]", **SIGNED, also=[(1,)])
+convolution("grey stem", [1, 1, 23], [16, 1, 3], x_zero=np.uint8(9))
 convolution("1-d", [2, 16, 37], [24, 16, 5], "pads=[4,0]", x_zero=np.int8(3))
 convolution(
     "transposed", [1, 32, 5, 4], [32, 24, 4, 3], "strides=[2,2], pads=[1,0,1,1]", "ConvTranspose", x_zero=np.uint8(60)

@@ -91,9 +91,9 @@ def test_a_processor_without_fast_halves_says_so(precision, monkeypatch):
 def test_calibrated_int8(device, opset):
     proto = residual_network(opset)
     engine = build(proto, device, precision="int8", calibration=iter(samples()), verify=True)
-    assert kinds(engine) == kinds(build(proto, device))  # no layer only converts
-    assert [layer.dtype[-4:] for layer in engine.report.layers[:5]] == ["int8"] * 5
-    assert [layer.precision for layer in engine.report.layers[1:]] == ["int8"] * 6
+    assert kinds(engine) == ["Map", "Conv 3x1", *kinds(build(proto, device))[1:]]  # one conversion
+    assert [layer.dtype[-4:] for layer in engine.report.layers[:6]] == ["int8"] * 6
+    assert set(precisions(engine).values()) == {"int8"}
     assert 1e-3 < relative_error(engine, proto, {"image": noise(3, 3, 8, 8, seed=99)}) < 0.04
     report = engine.report
     assert (report.precision, report.verification.outcome, report.accuracy.samples) == ("int8", "passed", 16)
@@ -160,7 +160,7 @@ def test_tensorrts_cache(tmp_path):
     with pytest.raises(camshaft.OptionError, match="of another model"):
         build(residual_network(), precision="int8", calibration=found)
     report = build(residual_network(), precision="int8", calibration=camshaft.Calibration({"b": 0.03})).report
-    assert "3 products have no range" in report.notes[0]
+    assert "4 products have no range" in report.notes[0]
 
 
 def test_a_damaged_cache_is_refused_or_read(tmp_path):
@@ -240,5 +240,5 @@ def test_models_that_onnx_runtime_quantised_run_on_integer_kernels(form, device,
         quantization.quantize_static(proto, path, Reader(), kind, per_channel=True, activation_type=activations)
     engine = build(path, device)
     products = [layer for layer in engine.report.layers if layer.kind.startswith(("Conv", "MatMul"))]
-    assert [layer.precision for layer in products].count("int8") >= 4  # all but the stem
+    assert [layer.precision for layer in products].count("int8") >= 5
     assert relative_error(engine, residual_network(), samples()[0]) < 0.06

@@ -14,6 +14,7 @@ from camshaft.builder.compiling import Workers
 from camshaft.builder.worker import Job
 from camshaft.kernels.cpu.compiler import compile_pool
 from camshaft.kernels.cuda import tma
+from camshaft.passes import thin
 from camshaft.runtime.cpu.targets import supported_targets
 from camshaft.runtime.report import Trial
 
@@ -45,6 +46,7 @@ def each_tactic(monkeypatch):
 
     monkeypatch.setattr(tuning.Tuner, "_shortlist", forced)
     monkeypatch.setattr(tma, "FEWEST_RESULTS", 0)
+    monkeypatch.setattr(thin, "FEWEST_FLOAT_PIXELS", 0)
     for turn in itertools.count():
         if turn >= max(counts):
             return
@@ -78,7 +80,7 @@ def test_bytes_do_not_saturate_on_any_processor(name, target, monkeypatch):
     agrees(proto, *feeds, tolerance=1e-9)
 
 
-@pytest.mark.parametrize("name", [*SAMPLE, "3x3 open", "1x1", "grouped"])
+@pytest.mark.parametrize("name", [*SAMPLE, "3x3 open", "1x1", "grouped", "stem"])
 @pytest.mark.parametrize("where", ["amx", "gpu"])
 def test_every_tactic_in_bf16(name, where, request, monkeypatch):
     proto, feeds = CASES[name]

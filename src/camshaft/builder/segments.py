@@ -75,9 +75,7 @@ class SegmentCompiler:
         # Kernels trust their sizes, so they are tried only at sizes that the model is known to accept.
         effort = self.shop.options.effort if usual.keys() <= known.keys() and holds(graph.requirements, usual) else 0
         self._after_phase("lowered", graph)
-        graph = optimize(
-            graph, usual, backend.rules, self._after_phase, backend.byte_types, lambda x: not precisions.pin_of(x)
-        )
+        graph = optimize(graph, usual, backend.rules, self._after_phase, backend.byte_types, precisions)
         layout = lay_out(graph, backend.layout, usual)
         if backend.stores_halves:
             store_as_halves(layout, precisions)

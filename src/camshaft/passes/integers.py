@@ -23,6 +23,7 @@ from camshaft.graph.scalars import FLOAT32, INT8, INT32, UINT8, DType, Scalar, c
 from camshaft.graph.tensor import Tensor
 from camshaft.passes.driver import Context, Rule
 from camshaft.passes.quantization import other_sign
+from camshaft.passes.thin import is_thin
 
 SHALLOWEST = 4  # channels; processors multiply bytes in fours
 LONGEST_SUM = 2**31 // (255 * 255)  # terms that cannot overflow 32 bits
@@ -113,9 +114,8 @@ def _product(tensor: Tensor, op: Contraction[Tensor], x: _Activations, weights: 
     rows, index = _by_channel(op, weights.values), axes(tensor.shape)
     at, groups = (1, op.groups) if isinstance(op, Conv) else (tensor.rank - 1, 1)
     is_depthwise = groups > 1 and rows.shape[1] == 1
-    if not (is_depthwise or rows.shape[1] >= SHALLOWEST) or rows[0].size > (
-        LONGEST_IN_FLOATS if is_depthwise else LONGEST_SUM
-    ):
+    is_deep = rows.shape[1] >= SHALLOWEST or (isinstance(op, Conv) and is_thin(op))
+    if not (is_depthwise or is_deep) or rows[0].size > (LONGEST_IN_FLOATS if is_depthwise else LONGEST_SUM):
         return None
     # Plain loops multiply floats faster than integers, and sums as short as a depthwise filter's stay exact.
     kind, stored = (FLOAT32, FLOAT32) if is_depthwise else (INT32, INT8)

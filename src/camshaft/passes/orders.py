@@ -19,11 +19,13 @@ def channels_last(rank: int) -> Order:
 def preferred_orders(tensors: Sequence[Tensor], usual: Mapping[int, int]) -> dict[Tensor, Order]:
     """Convolutions work channels last, products row by row, and the rest follows its inputs."""
     convolved = {t.op.x for t in tensors if isinstance(t.op, Conv)}
-    multiplied = {t.op.x for t in tensors if isinstance(t.op, MatMul)}
+    in_rows = {t.op.x for t in tensors if isinstance(t.op, MatMul)}
+    windows = [x for x in convolved if isinstance(x.op, View) and x.op.inverse is None]
+    in_rows |= {source for x in windows for source in x.inputs if source.rank < x.rank}  # see passes/thin.py
     orders: dict[Tensor, Order] = {}
     for tensor in tensors:
         op, order = tensor.op, tuple(range(tensor.rank))
-        is_free = isinstance(op, View | Concat | Map | Reduce | Normalize) and tensor not in multiplied
+        is_free = isinstance(op, View | Concat | Map | Reduce | Normalize) and tensor not in in_rows
         if isinstance(op, Conv) or (is_free and tensor in convolved):
             order = channels_last(tensor.rank)
         elif isinstance(op, Recurrent):

@@ -4,13 +4,15 @@ from collections.abc import Callable, Mapping, Sequence
 
 from camshaft.graph.quantized import Dequantize, Quantize
 from camshaft.graph.scalars import BYTES, DType
-from camshaft.graph.tensor import Graph, Tensor
+from camshaft.graph.tensor import Graph
 from camshaft.passes import fuse, long_rows, quantization, simplify
 from camshaft.passes.driver import Rule, rewrite_graph
 from camshaft.passes.integers import integer_rule
 from camshaft.passes.pooling import convolve_before_average
+from camshaft.passes.precision import FP32, HALF_TYPES, Precisions
 from camshaft.passes.requantization import fold_requantization
 from camshaft.passes.siblings import sibling_rule
+from camshaft.passes.thin import thin_rule
 
 
 def optimize(
@@ -19,7 +21,7 @@ def optimize(
     device_rules: Sequence[Rule] = (),
     after_phase: Callable[[str, Graph], None] = lambda name, graph: None,
     byte_types: Sequence[DType] = BYTES,
-    may_be_integer: Callable[[Tensor], bool] = lambda product: True,
+    precisions: Precisions = FP32,
 ) -> Graph:
     """`device_rules` make the primitives that only one back end has kernels for; it multiplies `byte_types`."""
 
@@ -30,7 +32,11 @@ def optimize(
 
     if any(isinstance(tensor.op, Quantize | Dequantize) for tensor in graph.tensors()):
         phase("choose signs", quantization.sign_rule(byte_types))
-        phase("multiply integers", quantization.quantize_early, integer_rule(byte_types, may_be_integer))
+        phase(
+            "multiply integers",
+            quantization.quantize_early,
+            integer_rule(byte_types, lambda x: not precisions.pin_of(x)),
+        )
         phase("dequantize in readers", quantization.dequantize_in_reader)
         phase("spell out conversions", quantization.spell_out)
     phase("nest concats", simplify.extend_concat)
@@ -39,7 +45,7 @@ def optimize(
         "fuse epilogues", simplify.drop_repeated_activation, fuse.fuse_epilogue, fuse.map_before_view, fuse.inline_map
     )
     phase("fold scaling", simplify.fold_scaling, fold_requantization, simplify.multiply_by_reciprocal)
-    phase("move pooling", convolve_before_average)
+    phase("reshape convolutions", convolve_before_average, thin_rule(lambda x: precisions.of(x) in HALF_TYPES))
     phase("device patterns", *device_rules)
     phase("merge siblings", sibling_rule(graph))
     phase(

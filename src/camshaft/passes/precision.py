@@ -34,6 +34,9 @@ class Precisions:
         return self.pin_of(tensor) or self.usual
 
 
+FP32 = Precisions("fp32")
+
+
 def store_as_halves(layout: Layout, precisions: Precisions) -> None:
     """Narrows what tensor cores read and write. Sums, statistics and masks in between stay wide."""
     wanted: dict[Buffer, DType] = {}

@@ -11,7 +11,7 @@ from camshaft.builder.observing import copy_of, from_data
 from camshaft.operators.naming import name_of, qualified
 from camshaft.readers import Model
 
-SHALLOWEST = 8  # channels; a thinner layer, such as the one that reads an image, gains nothing
+SHALLOWEST = 8  # channels, or terms of a convolution that reads an image; a thinner layer gains nothing
 NEVER_NEGATIVE = frozenset({"Relu", "Sigmoid", "HardSigmoid", "Softmax", "Softplus", "Abs", "Exp"})
 KEEP_SIGN = frozenset({
     "MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool", "ReduceMean", "ReduceMax", "Upsample", "Identity",
@@ -45,7 +45,9 @@ def products(model: Model) -> dict[str, Product]:
             continue
         axis = 0 if kind == "Conv" or node.attributes.get_int("transB") else 1
         is_matrix = weights.ndim == 2 or kind != "MatMul"
-        if is_matrix and (weights.shape[1 - axis] >= SHALLOWEST or (weights.shape[1] == 1 and groups >= SHALLOWEST)):
+        depth = weights.shape[1 - axis] if is_matrix else 0
+        is_stem = kind == "Conv" and groups == 1 and weights[0].size >= SHALLOWEST and weights.shape[-1] > 1
+        if depth >= SHALLOWEST or is_stem or (depth == 1 and groups >= SHALLOWEST):
             found[name_of(node)] = Product(node, weights, axis)
     return found
 

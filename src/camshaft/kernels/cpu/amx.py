@@ -139,12 +139,15 @@ class _Generator:
         for register in SUMS:
             self._unit("tilezero", register)
         with code.loop(self.steps) as step:
-            for half in range(2):
-                left, right = rows + (step * 64 + half * 16 * pitch), weights + (2 * step + half) * (LINE * 16)
-                self._unit("tileloadd64", LEFT[half], f"ptr {left.name}", code.index(pitch))
-                self._unit("tileloadd64", RIGHT[half], f"ptr {right.name}", code.index(64))
-            for register, pair in zip(SUMS, itertools.product(LEFT, RIGHT), strict=True):
-                self._unit("tdpbusd" if product.is_integer else "tdpbf16ps", register, *pair)
+            # These registers are not renamed, so each is loaded as late as can be, while others are multiplied.
+            for register, (down, across) in zip(SUMS, itertools.product(range(2), repeat=2), strict=True):
+                if across == 0:
+                    left = rows + (step * 64 + down * 16 * pitch)
+                    self._unit("tileloadd64", LEFT[down], f"ptr {left.name}", code.index(pitch))
+                if down == 0:
+                    right = weights + (2 * step + across) * (LINE * 16)
+                    self._unit("tileloadd64", RIGHT[across], f"ptr {right.name}", code.index(64))
+                self._unit("tdpbusd" if product.is_integer else "tdpbf16ps", register, LEFT[down], RIGHT[across])
             if self.tactic.by_columns:
                 ahead.issue(step)
         for register in SUMS:

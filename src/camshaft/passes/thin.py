@@ -1,0 +1,67 @@
+"""Makes the convolution that reads an image deep enough for tensor cores and their like.
+
+With its padding written out and its channels last, a row of a window is one run of memory. The convolution then takes
+that run for its channels, through a view whose rows overlap, and slides only along the other dimensions.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from camshaft.graph import compose
+from camshaft.graph.extents import Shape, maximum, minimum
+from camshaft.graph.indexing import axes, concrete, is_static
+from camshaft.graph.primitives import Conv, Map
+from camshaft.graph.scalars import BYTES, Scalar, literal, select, within
+from camshaft.graph.tensor import Tensor
+from camshaft.passes.driver import Context, Rule
+
+PIXEL = 4  # channels that a pixel is padded to, which keeps the runs aligned
+FEWEST_FLOAT_TAPS, FEWEST_FLOAT_PIXELS = 25, 10_000  # below these, the copy costs floats more than it saves
+
+
+def thin_rule(is_in_halves: Callable[[Tensor], bool]) -> Rule:
+    def deepen_thin(tensor: Tensor, context: Context) -> Tensor | None:
+        op = tensor.op
+        if not isinstance(op, Conv) or not is_thin(op):
+            return None
+        is_large = context.usually(tensor.size // tensor.shape[1]) >= FEWEST_FLOAT_PIXELS
+        is_wide = math.prod(concrete(op.weights.shape[2:])) >= FEWEST_FLOAT_TAPS
+        if op.x.dtype not in BYTES and not (is_in_halves(tensor) and is_large and is_wide):
+            return None
+        return _deepened(tensor, op, isinstance(op.x.op, Map) and context.has_one_reader(op.x))
+
+    return deepen_thin
+
+
+def is_thin(op: Conv[Tensor]) -> bool:
+    is_plain = op.groups == 1 and not op.transposed and op.dilations[-1] == 1 and is_static(op.weights.shape)
+    return is_plain and op.weights.shape[1] in range(1, PIXEL + 1) and op.weights.shape[-1] not in (0, 1)
+
+
+def _deepened(tensor: Tensor, op: Conv[Tensor], is_inlined: bool) -> Tensor | None:
+    x, weights = op.x, op.weights.array
+    if weights is None:
+        return None
+    filters, channels, *others, taps = weights.shape
+    depth, step = -(-taps * PIXEL // 16) * 16, op.strides[-1] * PIXEL
+
+    def element(i: Shape) -> Scalar:
+        channel, column = i[-1] % PIXEL, i[-1] // PIXEL - op.pads[-1]
+        at = (i[0], minimum(channel, channels - 1), *i[1:-1], minimum(maximum(column, 0), x.shape[-1] - 1))
+        value = compose.element_of(x, at) if is_inlined else x[at]
+        return select(within([column], x.shape[-1:]), value, literal(0, value.dtype))
+
+    runs = compose.generate((x.shape[0], *x.shape[2:-1], (tensor.shape[-1] - 1) * step + depth), element, x.dtype)
+    shape = (x.shape[0], depth, *x.shape[2:-1], tensor.shape[-1])
+    sample, within_run, *rows, stop = axes(shape)
+    windows = compose.view(runs, shape, (sample, *rows, stop * step + within_run))
+    padded = np.zeros((filters, depth // PIXEL, PIXEL, *others), weights.dtype)
+    padded[:, :taps, :channels] = np.moveaxis(weights, -1, 1)
+    deep = dataclasses.replace(
+        op, x=windows, weights=compose.constant(padded.reshape(filters, depth, *others, 1)),
+        strides=(*op.strides[:-1], 1), pads=(*op.pads[:-1], 0),
+    )  # fmt: skip
+    return compose.make(deep, tensor.shape, tensor.dtype)
