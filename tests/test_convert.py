@@ -11,6 +11,7 @@ from models import assert_close, images, model, noise, parse, reference, small_n
 import camshaft
 from camshaft.cli import main
 from camshaft.readers import cleaning
+from camshaft.runtime import encryption
 from camshaft.tools.convert import convert
 
 
@@ -18,7 +19,9 @@ def channels_last_network():
     body = """a = Transpose<perm=[0,3,1,2]>(image) b = Conv(a, w) c = Transpose<perm=[0,2,3,1]>(b) d = Add(c, bias)
         e = Relu(d) f = Transpose<perm=[0,3,1,2]>(e) g = Conv(f, u) h = Transpose<perm=[0,2,3,1]>(g)
         mask = Softmax(h)"""
-    return model(body, {"image": ["N", 8, 9, 3]}, "mask", w=weights(4, 3, 3, 3), bias=noise(4), u=weights(2, 4, 1, 1))
+    return model(
+        body, {"image": ["N", 8, 9, 16]}, "mask", w=weights(16, 16, 3, 3), bias=noise(16), u=weights(2, 16, 1, 1)
+    )
 
 
 def written(proto, tmp_path, **options):
@@ -48,18 +51,18 @@ def network(tmp_path):
 
 
 def test_names_and_the_open_batch_are_kept(tmp_path):
-    result, feed = written(channels_last_network(), tmp_path), {"image": noise(5, 8, 9, 3)}
+    result, feed = written(channels_last_network(), tmp_path), {"image": noise(5, 8, 9, 16)}
     assert kinds(result) == ["Transpose", "Conv", "Relu", "Conv", "Softmax", "Transpose"]
     assert sizes(result.graph.output[0]) == ["N", 6, 7, 2]
     assert_close(reference(result, feed), reference(channels_last_network(), feed))
 
 
 def test_channels_first_ports_leave_no_transpose(tmp_path):
-    options = {"inputs_as_nchw": ["image"], "outputs_as_nchw": ["mask"], "shapes": {"image": (2, 8, 9, 3)}}
+    options = {"inputs_as_nchw": ["image"], "outputs_as_nchw": ["mask"], "shapes": {"image": (2, 8, 9, 16)}}
     proto = channels_last_network()
     proto.graph.output[0].CopyFrom(onnx.helper.make_tensor_value_info("mask", 1, ["N", 6, 7, 2]))
-    result, x = written(proto, tmp_path, **options), noise(2, 8, 9, 3)
-    assert (kinds(result), sizes(result.graph.input[0])) == (["Conv", "Relu", "Conv", "Softmax"], [2, 3, 8, 9])
+    result, x = written(proto, tmp_path, **options), noise(2, 8, 9, 16)
+    assert (kinds(result), sizes(result.graph.input[0])) == (["Conv", "Relu", "Conv", "Softmax"], [2, 16, 8, 9])
     wanted = reference(proto, {"image": x})["mask"].transpose(0, 3, 1, 2)
     assert_close(reference(result, {"image": x.transpose(0, 3, 1, 2)}), {"mask": wanted})
 
@@ -72,6 +75,7 @@ def test_channels_first_ports_leave_no_transpose(tmp_path):
         'a = Gelu(x) b = Gelu<approximate="tanh">(a) c = Mish(b) y = HardSwish(c)',
         "a = GroupNormalization<num_groups=2>(x, four, four) b = Softmax<axis=1>(a) y = LogSoftmax(b)",
         "a, y = Split<axis=2, num_outputs=2>(x)",
+        "a = Cast<to=7>(x) b = Max(a, last) y = Clip(b, , zero)",
         "a = ReduceMax<keepdims=0>(x, last) b = ReduceSum<noop_with_empty_axes=1>(a, last) y = Squeeze(b)",
         'a = Pad<mode="edge">(x, pads, , last) b = Resize<axes=[3]>(a, , scale) y = Resize<axes=[2]>(b, , , size)',
         "s = Shape<end=1>(x) t = Concat<axis=0>(last, s) a = Reshape<allowzero=1>(x, t) y = GreaterOrEqual(a, scale)",
@@ -79,7 +83,7 @@ def test_channels_first_ports_leave_no_transpose(tmp_path):
 )
 def test_a_newer_model_goes_down_to_the_chosen_opset(body, opset, tmp_path):
     constants = {"plane": noise(5, 6), "four": noise(4), "last": [-1], "pads": [1, 2], "scale": np.float32([2])}
-    proto = model(body, {"x": ["N", 4, 5, 6]}, opset=23, six=noise(6), size=[7], **constants)
+    proto = model(body, {"x": ["N", 4, 5, 6]}, opset=23, six=noise(6), size=[7], zero=0, **constants)
     result, feed = written(proto, tmp_path, opset=opset), {"x": noise(2, 4, 5, 6)}
     assert [(x.domain, x.version) for x in result.opset_import] == [("", opset)]
     assert_close(reference(result, feed), reference(proto, feed))
@@ -105,6 +109,40 @@ def test_the_learning_phase_is_no_longer_an_input(tmp_path):
         else_branch = e () => (float[N] b) { b = Neg(x) }> }"""
     result = written(parse(text), tmp_path)
     assert ([x.name for x in result.graph.input], kinds(result)) == (["x"], ["Neg"])
+
+
+@pytest.mark.parametrize("from_cache", [False, True])
+def test_calibration_quantises_every_convolution(from_cache, tmp_path):
+    proto, data = channels_last_network(), [{"image": noise(4, 8, 9, 16, seed=seed)} for seed in range(4)]
+    calibration = camshaft.calibrate(proto, data) if from_cache else data
+    result = written(proto, tmp_path, calibration=calibration, inputs_as_nchw=["image"])
+    made_by = {node.output[0]: node.op_type for node in result.graph.node}
+    convolved = [made_by[name] for node in result.graph.node if node.op_type == "Conv" for name in node.input[:2]]
+    assert convolved == ["DequantizeLinear"] * 4
+    x = data[0]["image"]
+    assert_close(reference(result, {"image": x.transpose(0, 3, 1, 2)}), reference(proto, {"image": x}), 0.1)
+
+
+def test_for_dla_reports_the_placement(tmp_path):
+    report = convert(small_network(), tmp_path / "out.onnx", for_dla="orin", shapes={"image": (1, 8, 6, 6)})
+    assert any("DLA" in line for line in report.placement)
+
+
+def test_an_encrypted_model_is_not_written_in_the_clear(tmp_path, monkeypatch):
+    monkeypatch.setenv("CAMSHAFT_KEY", "k")
+    pieces = encryption.encrypt([small_network().SerializeToString()], encryption.Key(b"k"), encryption.MODEL)
+    (tmp_path / "net.enc").write_bytes(b"".join(pieces))
+    with pytest.raises(camshaft.OptionError, match="in the clear"):
+        written(tmp_path / "net.enc", tmp_path)
+
+
+def test_softmax_in_a_loop_keeps_its_axis_in_an_older_opset(tmp_path):
+    text = """(float[2, 3, 4] x) => (float[2, 3, 4] y) { y = Loop(two, yes, x) <
+        body = b (int64 i, bool c, %s v) => (bool d, %s w) { d = Identity(c) w = Softmax<axis=1>(v) }> }"""
+    proto, feed = parse(text % (("float[2, 3, 4]",) * 2), two=2, yes=True), {"x": noise(2, 3, 4)}
+    assert_close(reference(written(proto, tmp_path, opset=11), feed), reference(proto, feed))
+    with pytest.raises(camshaft.UnsupportedError, match="Softmax is not along the last axis"):
+        written(parse(text % (("float[]",) * 2), two=2, yes=True), tmp_path, opset=11)
 
 
 def test_a_wrong_rewrite_writes_nothing(tmp_path, monkeypatch):
@@ -167,6 +205,8 @@ def test_stored_outputs_must_match(change, words, network, tmp_path, capsys):
         (["--shape", "x=1x2"], 1, "its inputs are 'image'"),
         (["--inputs-as-nchw", "x"], 1, "its inputs are 'image'"),
         (["--outputs-as-nchw", "scores"], 1, "no image"),
+        (["--against", "tensorflow"], 1, "only a Keras or TensorFlow model"),
+        (["--calibration", "ranges.cache", "--opset", 11], 1, "needs opset 13"),
         (["--no-verify", "--against", "tensorflow"], 2, "rules out"),
     ],
 )

@@ -1,6 +1,6 @@
 """Finds a model's format by its content, and hands it to the reader of that format."""
 
-import importlib.util
+import importlib
 import os
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from camshaft.runtime.files import mapped
 from camshaft.runtime.source import ModelSource
 
 # Packages with `recognises(path)` and `read(path, reading)`, imported only for files that are not ONNX.
-READERS = [name for name in ("keras", "tensorflow") if importlib.util.find_spec(f"camshaft.readers.{name}")]
+READERS = ("keras", "tensorflow")
 OWN_OPTIONS = {"weights": ("keras", "a Keras model"), "signature": ("tensorflow", "a SavedModel")}
 HEAD = 64  # bytes that tell formats apart
 

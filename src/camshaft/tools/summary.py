@@ -1,8 +1,9 @@
-"""A model's nodes as a table, with the shapes that lowering works out rather than those the file claims."""
+"""A model's layers or nodes as a table, with the shapes that lowering works out rather than those the file claims."""
 
 import contextlib
+import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,9 @@ from camshaft.operators.inputs import declare_inputs
 from camshaft.operators.lowering import Lowering
 from camshaft.operators.naming import name_of, qualified
 from camshaft.readers import Model
+from camshaft.readers.cleaning.facts import subgraphs
+from camshaft.readers.emitter import SOURCE, SOURCE_TYPE
+from camshaft.readers.keras.translation import LAYER_TABLE
 from camshaft.runtime.program import shown_shape
 
 
@@ -30,40 +34,97 @@ class NodeRow:
 @dataclass(frozen=True)
 class ModelSummary:
     model: str
-    opset: int | None
+    opset: int | None  # of an ONNX file
     inputs: dict[str, str]
     outputs: dict[str, str]
     nodes: list[NodeRow]
     parameters: int
+    unit: str = "node"  # what a row is; "layer" for Keras
 
 
 def summarize(model: Model, shapes: Mapping[str, Any]) -> ModelSummary:
-    graph, lowering, labels = model.ir.graph, None, []
+    """The rows are Keras's layers, TensorFlow's nodes or ONNX's, whichever the file holds."""
+    lowering, labels = None, []
     with contextlib.suppress(*() if shapes else (OptionError,)):  # an input may declare no shape
         inputs = declare_inputs(model.inputs, shapes)
         lowering, labels = Lowering(model, inputs), inputs.labels
         lowering.run()
-    problems = lowering.reasons | lowering.refused if lowering else {}
 
     def shown(value: ir.Value) -> str:
         tensor = lowering.values.get(value) if lowering else None
-        return (
-            "?"
-            if not isinstance(tensor, Tensor)
-            else f"{tensor.dtype}[{', '.join(map(str, shown_shape(tensor.shape, labels)))}]"
-        )
+        return _described(tensor.dtype, shown_shape(tensor.shape, labels)) if isinstance(tensor, Tensor) else "?"
 
-    rows, counted = [], dict[ir.Value, int]()
-    for node in (node for node in graph if node.op_type != "Constant"):
-        held = {value: ir.convenience.get_const_tensor(value) for value in node.inputs if value}
-        weights = {
-            v: math.prod(t.shape.numpy()) for v, t in held.items() if t is not None and t.dtype.is_floating_point()
-        }
-        counted |= weights
-        fed = [str(value.name) for value, tensor in held.items() if tensor is None]
-        made = {value.name: shown(value) for value in node.outputs if value.name}
-        rows.append(NodeRow(name_of(node), qualified(node), fed, made, sum(weights.values()), problems.get(node, "")))
-    ends = ({str(value.name): shown(value) for value in side} for side in (model.inputs, graph.outputs))
-    return ModelSummary(
-        model.source.name, model.ir.opset_imports.get(""), next(ends), next(ends), rows, sum(counted.values())
+    groups: dict[object, list[ir.Node]] = {}
+    for node in (node for node in model.ir.graph if node.op_type != "Constant"):
+        groups.setdefault(node.metadata_props.get(SOURCE, node), []).append(node)
+    problems = lowering.reasons | lowering.refused if lowering else {}
+    rows = [_row(nodes, shown, problems) for nodes in groups.values()]
+    parameters = sum(_weights(model.ir.graph.all_nodes()).values())
+    fed, made = ({str(value.name): shown(value) for value in side} for side in (model.inputs, model.ir.graph.outputs))
+    if layers := keras_layers(model):
+        rows = _keras_rows(layers, rows, fed)
+        parameters = sum(row.parameters for row in rows)
+    opset = None if any(isinstance(key, str) for key in groups) else model.ir.opset_imports.get("")
+    return ModelSummary(model.source.name, opset, fed, made, rows, parameters, "layer" if layers else "node")
+
+
+def keras_layers(model: Model) -> list[dict[str, Any]]:
+    """The table that the Keras reader leaves in the graph; empty for other formats."""
+    is_ours = model.ir.producer_name == "camshaft"
+    return json.loads(model.ir.graph.metadata_props.get(LAYER_TABLE, "[]")) if is_ours else []
+
+
+def _described(dtype: object, shape: Iterable[object]) -> str:
+    return f"{dtype}[{', '.join(map(str, shape))}]"
+
+
+def _weights(nodes: Iterable[ir.Node]) -> dict[ir.Value, int]:
+    held = {value: ir.convenience.get_const_tensor(value) for node in nodes for value in node.inputs if value}
+    return {v: math.prod(t.shape.numpy()) for v, t in held.items() if t is not None and t.dtype.is_floating_point()}
+
+
+def _row(nodes: list[ir.Node], shown: Callable[[ir.Value], str], problems: Mapping[ir.Node, str]) -> NodeRow:
+    """For the ONNX nodes that stand for one thing in the file."""
+    own, tags = set(nodes), nodes[0].metadata_props
+    read = [value for node in nodes for value in node.inputs if value and value.producer() not in own]
+    fed = [_origin(value) for value in read if ir.convenience.get_const_tensor(value) is None]
+    made = [
+        value
+        for node in nodes
+        for value in node.outputs
+        if value.name and (len(nodes) == 1 or value.is_graph_output() or not own.issuperset(value.consumers()))
+    ]
+    bodies = [inner for node in nodes for body in subgraphs(node) for inner in body.all_nodes()]
+    return NodeRow(
+        tags.get(SOURCE) or name_of(nodes[0]),
+        tags.get(SOURCE_TYPE) or qualified(nodes[0]),
+        list(dict.fromkeys(fed)),
+        {str(value.name): shown(value) for value in made},
+        sum(_weights([*nodes, *bodies]).values()),
+        next((problems[node] for node in nodes if node in problems), ""),
     )
+
+
+def _origin(value: ir.Value) -> str:
+    producer = value.producer()
+    return (producer.metadata_props.get(SOURCE) if producer else None) or str(value.name)
+
+
+def _keras_rows(layers: list[dict[str, Any]], rows: list[NodeRow], fed: dict[str, str]) -> list[NodeRow]:
+    """Keras's own layers, connections and counts. Some layers, such as Dropout, have no node."""
+    shapes = fed | {name: shape for row in rows for name, shape in row.outputs.items()}
+    problems = {row.name: row.problem for row in rows}
+    return [
+        NodeRow(
+            layer["name"],
+            layer["class"],
+            layer["inputs"],
+            {
+                name: shapes.get(name) or _described("", ("?" if size is None else size for size in sizes or ["..."]))
+                for name, sizes in zip(layer["outputs"], layer["shapes"], strict=True)
+            },
+            layer["parameters"],
+            problems.get(layer["name"], ""),
+        )
+        for layer in layers
+    ]

@@ -6,9 +6,9 @@ from camshaft.readers.cleaning.editor import Editor
 from camshaft.readers.cleaning.regions import regions_rule
 from camshaft.readers.model import Model
 
-__all__ = ["Editor", "clean", "rewrite", "rule"]
+__all__ = ["SIMPLIFYING", "Editor", "clean", "rewrite", "rule"]
 
-RULES = (
+SIMPLIFYING = (  # these leave every layer and its weights as they are
     constants.fold_constants,
     constants.fold_sizes,
     constants.inline_decided_if,
@@ -20,6 +20,9 @@ RULES = (
     idle.drop_empty_pad,
     idle.drop_whole_slice,
     reshapes.simplify_reshape,
+)
+RULES = (
+    *SIMPLIFYING,
     transposes.merge_transposes,
     transposes.shape_before_transpose,
     transposes.sink_transpose,
@@ -31,8 +34,8 @@ RULES = (
 LAYOUT_ROUNDS = 8  # neighbouring regions turn in different rounds; real models need one or two
 
 
-def clean(model: Model) -> None:
-    """Edits `model.ir`. Its inputs and outputs keep their names, types and values."""
+def clean(model: Model) -> dict[str, str]:
+    """Edits `model.ir`. Its inputs and outputs keep their names, types and values. Returns `Driver.heirs`."""
     driver = Driver(model)
     driver.apply(RULES)
     for _ in range(LAYOUT_ROUNDS):
@@ -43,3 +46,4 @@ def clean(model: Model) -> None:
         driver.apply(RULES)
     driver.apply([*RULES, reshapes.transpose_to_reshape])
     driver.finish()
+    return driver.heirs()

@@ -7,7 +7,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from camshaft.readers.cleaning.editor import Editor, Names, is_read
+from camshaft.readers.cleaning.editor import Editor, Names, is_read, source
 from camshaft.readers.cleaning.facts import SMALL, subgraphs
 from camshaft.readers.model import Model
 
@@ -38,6 +38,7 @@ class Driver:
 
     def __init__(self, model: Model) -> None:
         self.model, self.edit = model, Editor(model)
+        self._successors: dict[ir.Value, ir.Value] = {}
         graph = model.ir.graph
         fed = model.inputs
         graph.inputs.clear()
@@ -64,13 +65,20 @@ class Driver:
         for domain in set(model.opset_imports) - {"", *(node.domain for node in nodes)}:
             del model.opset_imports[domain]
 
+    def heirs(self) -> dict[str, str]:
+        """For each tensor that was replaced, the one that now holds its elements, perhaps in another order."""
+        last: dict[ir.Value, ir.Value] = {}
+        for old, new in reversed(self._successors.items()):
+            last[old] = last.get(new, new)
+        return {str(old.name): str(new.name) for old, new in last.items()}
+
     def _sweep(self, graph: ir.Graph, rules_for: Callable[[str], list[Rule]]) -> bool:
         changed, seen = False, dict[Hashable, ir.Node]()
         for node in graph:
             if node.op_type == "Constant" and self._hoist(node):
                 continue
             for body in subgraphs(node):
-                self.edit.facts.enter(body)
+                self.edit.facts.enter(node, body)
                 changed |= self._sweep(body, rules_for)
             self.edit.facts.learn(node)
             if not node.domain:
@@ -125,6 +133,9 @@ class Driver:
                 new = self.edit.add("Identity", new)
             if old.is_graph_output() or (new.producer() in self.edit.added and not new.is_graph_output()):
                 new.name, new.type, new.shape = old.name, old.type, old.shape
+            if new.const_value is None:
+                transpose = source(new, "Transpose")
+                self._successors[old] = (transpose and transpose.inputs[0]) or new
             old.replace_all_uses_with(new, replace_graph_outputs=True)
         self._remove(node)
 

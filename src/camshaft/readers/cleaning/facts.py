@@ -71,10 +71,15 @@ class Facts:
     def forget(self, value: ir.Value) -> None:
         self._known.pop(value, None)
 
-    def enter(self, body: ir.Graph) -> None:
-        """What a loop carries may change its shape."""
-        for value in body.inputs:
-            self._known.setdefault(value, Fact(_declared_type(value)))
+    def enter(self, node: ir.Node, body: ir.Graph) -> None:
+        """What a loop carries may change its size. Its rank is believed if it starts as the body declares it."""
+        is_loop = node.op_type == "Loop"
+        for at, value in enumerate(body.inputs):
+            start = self[node.inputs[at]].shape if is_loop and 2 <= at < len(node.inputs) else None
+            shape = None if start is None or value.shape is None or len(value.shape) != len(start) else start
+            if value not in self._known:
+                sizes = None if shape is None else self._shape([None] * len(shape))
+                self._known[value] = Fact(_declared_type(value), sizes)
 
     def learn(self, node: ir.Node) -> None:
         """Its inputs and its subgraphs must have been learnt."""
@@ -105,8 +110,16 @@ class Facts:
         results = [[self[value] for value in body.outputs] for body in bodies]
         if node.op_type == "If" and len(results) == 2:
             return [self._either(*pair) for pair in zip(*results, strict=False)]
-        first = {"Loop": 1, "Scan": 0}.get(node.op_type)
-        return [] if first is None else [Fact(fact.dtype) for fact in results[0][first:]]
+        if node.op_type != "Loop":
+            return [Fact(fact.dtype) for fact in results[0] if node.op_type == "Scan"]
+        carried = [
+            self._either(self[value], fact) for value, fact in zip(bodies[0].inputs[2:], results[0][1:], strict=False)
+        ]
+        stacked = results[0][1 + len(carried) :]
+        ranks = [None if fact.shape is None else len(fact.shape) + 1 for fact in stacked]
+        return carried + [
+            Fact(x.dtype, self._shape([None] * n) if n else None) for x, n in zip(stacked, ranks, strict=True)
+        ]
 
     def _either(self, one: Fact, other: Fact) -> Fact:
         if one.shape is None or other.shape is None or len(one.shape) != len(other.shape):
@@ -142,11 +155,16 @@ class Facts:
         return Fact(dtype, self._shape(d.dim_value if d.HasField("dim_value") else d.dim_param or None for d in sizes))
 
     def _refined(self, node: ir.Node, fact: Fact) -> Fact:
-        """Follows shape arithmetic, which ONNX does not do for a single node."""
+        """Follows open sizes and shape arithmetic, which ONNX does not do for a single node."""
         inputs = [self[value] for value in node.inputs]
         if node.op_type == "Reshape" and len(inputs) == 2 and inputs[1].sizes is not None:
             target = _reshaped(inputs[0].shape, list(inputs[1].sizes.flat), node.attributes.get_int("allowzero", 0))
             fact = Fact(fact.dtype, self._shape(target))
+        if node.op_type in ("Resize", "Upsample") and fact.shape and inputs[0].shape and "axes" not in node.attributes:
+            given = node.inputs[1 if len(node.inputs) == 2 else 2] if len(node.inputs) > 1 else None
+            if given and given.const_value is not None and given.const_value.size == len(fact.shape):
+                sides = zip(self.model.array(given.const_value).flat, inputs[0].shape, fact.shape, strict=False)
+                fact = Fact(fact.dtype, tuple(old if scale == 1 else new for scale, old, new in sides))
         if fact.dtype not in INDEX_TYPES or fact.shape is None or len(fact.shape) > 1:
             return fact
         try:

@@ -41,10 +41,14 @@ def moves_nothing(shape: Shape | None, order: Sequence[int]) -> bool:
     return moved == sorted(moved)
 
 
-def reshaped(x: ir.Value | None, shape: Shape, edit: Editor) -> ir.Value | None:
-    """None if no constant target says it: 0 copies a size that stays in its place, and -1 stands for one other."""
-    before = edit.shape(x) or ()
+def target_for(before: Shape | None, after: Shape) -> list[int] | None:
+    """A Reshape's constant argument, if there is one: 0 copies a size that stays in its place, and -1 is one other."""
     target = [
-        size if isinstance(size, int) else 0 if before[at : at + 1] == (size,) else -1 for at, size in enumerate(shape)
+        n if isinstance(n, int) else 0 if (before or ())[at : at + 1] == (n,) else -1 for at, n in enumerate(after)
     ]
-    return None if 0 in shape or target.count(-1) > 1 else edit.add("Reshape", x, shape=target)
+    return None if 0 in after or target.count(-1) > 1 else target
+
+
+def reshaped(x: ir.Value | None, shape: Shape, edit: Editor) -> ir.Value | None:
+    target = target_for(edit.shape(x), shape)
+    return None if target is None else edit.add("Reshape", x, shape=target)

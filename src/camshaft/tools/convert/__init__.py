@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from camshaft.errors import OptionError
-from camshaft.readers import Reading, read_model
-from camshaft.runtime.encryption import GivenKey
+from camshaft.readers import Reading
+from camshaft.runtime.data import ImageRecipe
 from camshaft.tools.convert.checks import compare_with_stored, split_expected
 from camshaft.tools.convert.pipeline import Conversion, Recipe, converted
-from camshaft.tools.convert.saving import check_destination, refuse_secret, save
+from camshaft.tools.convert.quantizing import Quantizing
+from camshaft.tools.convert.saving import check_destination, read_unless_secret, save
 
 __all__ = ["Conversion", "Recipe", "convert", "converted"]
 
@@ -25,6 +26,10 @@ def convert(
     outputs: Sequence[str] | None = None,
     inputs_as_nchw: Sequence[str] = (),
     outputs_as_nchw: Sequence[str] = (),
+    for_dla: str | None = None,
+    calibration: Any = None,
+    calibration_method: str = "mse",
+    recipe: ImageRecipe | None = None,
     weights: str | os.PathLike[str] | None = None,
     signature: str | None = None,
     custom: Mapping[str, Callable[..., Any]] | None = None,
@@ -32,7 +37,6 @@ def convert(
     expect: Mapping[str, Any] | None = None,
     against: str | None = None,
     tolerance: float = 1e-3,
-    key: GivenKey = None,
 ) -> Conversion:
     """Writes a model as ONNX, or raises and writes nothing.
 
@@ -45,6 +49,10 @@ def convert(
         outputs: the tensors at which it ends.
         inputs_as_nchw: inputs with their channels last that are to have them second.
         outputs_as_nchw: the same for outputs.
+        for_dla: `xavier` or `orin`; rewrites the model so that more of it suits that Jetson's DLA.
+        calibration: as for `build`; the file then has QuantizeLinear and DequantizeLinear nodes for INT8.
+        calibration_method: as for `build`.
+        recipe: how images in a calibration folder become inputs.
         weights: the weights file of a Keras JSON model.
         signature: the one to take from a SavedModel.
         custom: for each custom operator or layer, a function that builds it from standard operators.
@@ -52,11 +60,11 @@ def convert(
         expect: outputs that the result must give; also their inputs, unless `verify` has them.
         against: `tensorflow` compares with TensorFlow itself, which must be installed and runs code from the file.
         tolerance: for `expect` and `against`, as a share of each output's largest value.
-        key: of an encrypted model.
     """
-    recipe = Recipe(opset, shapes or {}, inputs, outputs, inputs_as_nchw, outputs_as_nchw)
+    int8 = None if calibration is None else Quantizing(calibration, calibration_method, recipe)
+    steps = Recipe(opset, shapes or {}, inputs, outputs, inputs_as_nchw, outputs_as_nchw, for_dla, int8)
     reading = Reading(
-        None if weights is None else Path(weights), signature, inputs, outputs, recipe.shapes, custom or {}, key
+        None if weights is None else Path(weights), signature, inputs, outputs, steps.shapes, custom or {}
     )
     if against not in (None, "tensorflow"):
         raise OptionError(f"a conversion can be compared against tensorflow, not {against!r}")
@@ -64,12 +72,11 @@ def convert(
         raise OptionError("comparing needs the model to be run; do not turn verification off")
     path = Path(output)
     check_destination(path, model, reading)
-    read = read_model(model, reading)
-    refuse_secret(read)
+    read = read_unless_secret(model, reading)
     check_destination(path, model, reading, read)
     if expect is not None:
         verify, expect = split_expected(expect, verify, list(inputs or [str(x.name) for x in read.inputs]))
-    result = converted(read, recipe, verify)
+    result = converted(read, steps, verify)
     if expect is not None:
         result.report.checks.append(compare_with_stored(result.results, expect, tolerance, "the expected outputs"))
     if against:

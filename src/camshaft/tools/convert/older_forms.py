@@ -32,6 +32,17 @@ def _compare(node: ir.Node, edit: Editor) -> Result:
     return edit.add("Or", edit.add(node.op_type.removesuffix("OrEqual"), *node.inputs), edit.add("Equal", *node.inputs))
 
 
+@before(12, "Clip", "Max", "Min")
+def _integer_bounds(node: ir.Node, edit: Editor) -> Result:
+    x, *others = node.inputs
+    if (edit.dtype(x) or ir.DataType.FLOAT).is_floating_point():
+        return None
+    tests = {"Clip": ["Less", "Greater"], "Max": ["Less"] * len(others), "Min": ["Greater"] * len(others)}
+    for test, other in zip(tests[node.op_type], others, strict=False):
+        x = edit.add("Where", edit.add(test, x, other), other, x) if other else x
+    return x
+
+
 @before(13, "Hardmax", "LogSoftmax", "Softmax")
 def _softmax(node: ir.Node, edit: Editor) -> Result:
     """The old and the new meaning agree along the last axis."""

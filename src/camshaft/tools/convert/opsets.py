@@ -94,11 +94,17 @@ def _lower_node(node: ir.Node, opset: int, edit: Editor) -> str | None:
     if new.since_version == old.since_version:
         return None
     if (
-        "QuantizeLinear" in node.op_type.replace("Deq", "Q")
+        node.op_type in ("DequantizeLinear", "QuantizeLinear")
         and opset < 13
         and edit.shape(node.inputs[1]) not in ((), (1,))
     ):
         return "has a scale for each channel"
+    if (
+        node.op_type in ("Hardmax", "LogSoftmax", "Softmax")
+        and opset < 13
+        and edit.argument(node, "axis") not in (-1, len(edit.shape(node.inputs[0]) or ()) - 1)
+    ):
+        return "is not along the last axis of a tensor whose rank is known"
     return _lower_attributes(node, new, old, opset) or _lower_inputs(node, new, old, edit)
 
 

@@ -1,7 +1,6 @@
 """The steps of a conversion, all in memory."""
 
 import collections
-import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +15,8 @@ from camshaft.readers.cleaning import clean
 from camshaft.tools.convert import ports
 from camshaft.tools.convert.checks import Runner, check_validity, sample_feeds
 from camshaft.tools.convert.opsets import change_opset, check_opset, settle_versions
+from camshaft.tools.convert.quantizing import QUANTIZED_OPSET, Quantizing, int8_error
+from camshaft.tools.dla import prepare_for_dla
 
 
 @dataclass(frozen=True)
@@ -26,9 +27,13 @@ class Recipe:
     outputs: Sequence[str] | None = None
     inputs_as_nchw: Sequence[str] = ()
     outputs_as_nchw: Sequence[str] = ()
+    for_dla: str | None = None
+    int8: Quantizing | None = None
 
     def __post_init__(self) -> None:
         check_opset(self.opset)
+        if self.int8 and self.opset and self.opset < QUANTIZED_OPSET:
+            raise OptionError(f"calibration needs opset {QUANTIZED_OPSET} or newer, for a scale for each channel")
         for name in "inputs", "outputs", "inputs_as_nchw", "outputs_as_nchw":
             if isinstance(given := getattr(self, name), str | bool):
                 raise OptionError(f"{name} must be a list of tensor names, not {given!r}")
@@ -44,6 +49,7 @@ class Conversion:
     after: dict[str, int]
     checks: list[str]  # that it passed
     notes: list[str]
+    placement: list[str]  # on a DLA
     files: dict[str, int] = field(default_factory=dict)  # the bytes in each
 
 
@@ -52,7 +58,7 @@ class Converted:
     model: Model
     report: Conversion
     feed: Mapping[str, np.ndarray]  # one set of inputs that it was run on, in the layout of the original
-    results: Mapping[str, np.ndarray]
+    results: Mapping[str, np.ndarray]  # before any quantisation
 
 
 def converted(original: Model, recipe: Recipe, verify: bool | Mapping[str, Any] = True) -> Converted:
@@ -62,17 +68,22 @@ def converted(original: Model, recipe: Recipe, verify: bool | Mapping[str, Any] 
     notes = ports.end_training(original)
     ports.fix_shapes(original, recipe.shapes)
     original.store()
-    model = _rewritten(original, recipe)
+    plain, heirs = _cleaned(original, recipe)
+    bytewise, examples = recipe.int8.applied(plain, heirs, recipe.shapes) if recipe.int8 else (None, [])
+    runner, placement = _finished(plain, recipe)
 
-    checks, feed, results = list[str](), dict[str, np.ndarray](), dict[str, np.ndarray]()
-    if verify is not False:
-        runner = Runner(model, recipe.inputs_as_nchw, recipe.outputs_as_nchw)
-        feeds = sample_feeds(original, recipe.shapes, verify)
-        checks.append(_compare(original, recipe, runner, feeds, isinstance(verify, Mapping)))
-        feed, results = runner.first
-        ports.declare_outputs(model, runner.shapes)
-    else:
+    checks = ["ONNX checker"]
+    if verify is False:
         notes.append("the result was not run")
+    else:
+        feeds = examples[:1] if examples and verify is True else sample_feeds(original, recipe.shapes, verify)
+        checks.append(_compare(original, recipe, runner, feeds, verify is not True or bool(examples)))
+    feed, results = runner.first
+    if bytewise:
+        floats, (runner, placement) = runner, _finished(bytewise, recipe)
+        notes += [] if verify is False else [int8_error(runner, floats, examples or [feed])]
+    model = runner.model
+    ports.declare_outputs(model, runner.shapes)
     model.store()
     check_validity(model)
     if foreign := sorted({qualified(node) for node in model.ir.graph.all_nodes() if node.domain}):
@@ -84,21 +95,31 @@ def converted(original: Model, recipe: Recipe, verify: bool | Mapping[str, Any] 
         ports.described(model.ir.graph.outputs),
         operator_counts(original),
         operator_counts(model),
-        ["ONNX checker", *checks],
+        checks,
         notes,
+        placement,
     )
     return Converted(model, report, feed, results)
 
 
-def _rewritten(original: Model, recipe: Recipe) -> Model:
-    model = reread(original.source)
-    ports.put_channels_first(model, recipe.inputs_as_nchw, recipe.outputs_as_nchw)
-    clean(model)
-    if recipe.opset not in (None, model.ir.opset_imports.get("")):
-        model = change_opset(model, recipe.opset)
+def _cleaned(original: Model, recipe: Recipe) -> tuple[Model, dict[str, str]]:
+    """A copy in the chosen opset, and the tensors that stand for those that have gone."""
+    model, own = reread(original.source), original.ir.opset_imports.get("", 1)
+    heirs, opset = clean(model), recipe.opset or max(own, QUANTIZED_OPSET if recipe.int8 else 1)
+    if opset != own:
+        model = change_opset(model, opset)
+        later = clean(model)
+        heirs = later | {old: later.get(new, new) for old, new in heirs.items()}
+    return model, heirs
+
+
+def _finished(model: Model, recipe: Recipe) -> tuple[Runner, list[str]]:
+    if recipe.inputs_as_nchw or recipe.outputs_as_nchw:
+        ports.put_channels_first(model, recipe.inputs_as_nchw, recipe.outputs_as_nchw)
         clean(model)
+    placement = prepare_for_dla(model, recipe.for_dla) if recipe.for_dla else []
     settle_versions(model)
-    return model
+    return Runner(model, recipe.inputs_as_nchw, recipe.outputs_as_nchw), placement
 
 
 def _compare(
@@ -108,7 +129,7 @@ def _compare(
         shorter = reread(original.source)
         shorter.cut(None, outputs)
         shorter.store()
-        return shorter, Runner(_rewritten(shorter, dataclasses.replace(recipe, inputs_as_nchw=(), outputs_as_nchw=())))
+        return shorter, Runner(_cleaned(shorter, recipe)[0])
 
     found = Verifier(original, "fp32", convert_up_to).verify(runner, feeds, are_real)  # type: ignore[arg-type]
     if found.outcome == "failed":

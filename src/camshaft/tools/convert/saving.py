@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from camshaft.errors import CamshaftError, OptionError
-from camshaft.readers import Model, Reading
-from camshaft.runtime.files import atomic_output, check_writable
+from camshaft.readers import Model, Reading, read_model
+from camshaft.runtime.encryption import kind_of
+from camshaft.runtime.files import atomic_output, check_writable, mapped
 
 
 def check_destination(path: Path, given: Any, reading: Reading, read: Model | None = None) -> None:
@@ -23,9 +24,13 @@ def check_destination(path: Path, given: Any, reading: Reading, read: Model | No
         check_writable(_weights_path(path), keeping=source)
 
 
-def refuse_secret(model: Model) -> None:
-    if model.source.secret:
-        raise OptionError(f"{model.source.name} is encrypted, and would be written in the clear; use `camshaft export`")
+def read_unless_secret(given: Any, reading: Reading) -> Model:
+    """What came encrypted must not be written in the clear."""
+    if isinstance(given, str | os.PathLike):
+        with contextlib.suppress(OSError):
+            if Path(given).is_file() and kind_of(mapped(Path(given))) is not None:
+                raise OptionError(f"{given} is encrypted, and would be written in the clear; use its original")
+    return read_model(given, reading)
 
 
 def save(model: Model, path: Path) -> dict[str, int]:

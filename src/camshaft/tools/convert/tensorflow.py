@@ -9,8 +9,10 @@ from typing import Any
 
 import numpy as np
 
+import camshaft.readers.keras as keras
+import camshaft.readers.tensorflow as tensorflow
 from camshaft.errors import OptionError, VerificationError
-from camshaft.readers import Reading, keras, tensorflow
+from camshaft.readers import Reading
 
 Arrays = Mapping[str, np.ndarray]
 

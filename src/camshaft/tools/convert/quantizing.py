@@ -1,0 +1,50 @@
+"""Adds QuantizeLinear and DequantizeLinear nodes, from which TensorRT and other runtimes build in INT8."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from camshaft.builder.int8.accuracy import accuracy_of
+from camshaft.builder.int8.qdq import is_quantized, quantized
+from camshaft.builder.int8.ranges import ranges_for
+from camshaft.builder.progress import Progress
+from camshaft.errors import UnsupportedError
+from camshaft.readers import Model
+from camshaft.readers.calibration_cache import Calibration
+from camshaft.runtime.data import ImageRecipe
+from camshaft.tools.convert.checks import Arrays, Runner
+
+QUANTIZED_OPSET = 13
+
+
+@dataclass(frozen=True)
+class Quantizing:
+    calibration: Any
+    method: str = "mse"
+    recipe: ImageRecipe | None = None
+
+    def applied(self, model: Model, heirs: Mapping[str, str], shapes: Mapping[str, Any]) -> tuple[Model, list[Arrays]]:
+        """A quantised copy, and some of the real inputs. A cache may name tensors that `heirs` have replaced."""
+        given = self.calibration
+        if isinstance(given, str | os.PathLike) and not os.path.isdir(given):
+            given = Calibration.load(given)
+        if isinstance(given, Calibration):
+            inherited = {heirs[name]: scale for name, scale in given.scales.items() if name in heirs}
+            given = Calibration(inherited | dict(given.scales), given.examples)
+        model.store()
+        ranges = ranges_for(model, given, self.method, shapes, self.recipe, Progress())
+        result = quantized(model, ranges.scales, symmetric=True)  # TensorRT takes only zero points of 0
+        if not is_quantized(result):
+            raise UnsupportedError(
+                f"{model.source.name} has no convolution or product to quantise; leave out calibration"
+            )
+        return result, list(ranges.examples)
+
+
+def int8_error(bytewise: Runner, floats: Runner, feeds: Sequence[Arrays]) -> str:
+    """Only the user can say how much is too much."""
+    found = accuracy_of(map(bytewise.run, feeds), [floats.run(feed) for feed in feeds])
+    return (
+        f"the checks are of the model in floats; INT8 moves its outputs by {found.error:.1%} on {found.samples} samples"
+    )

@@ -1,0 +1,130 @@
+"""Writes a pruned model back as a Keras file, for retraining: its config with fewer filters, and sliced weights."""
+
+import io
+import json
+import re
+import zipfile
+from collections.abc import Iterator
+from typing import Any
+
+import h5py
+import numpy as np
+import onnx_ir as ir
+
+from camshaft.readers import Model
+from camshaft.readers.emitter import SOURCE_TYPE
+from camshaft.readers.keras import Saved
+from camshaft.readers.keras.files import CONFIG, METADATA, WEIGHTS
+from camshaft.readers.keras.translation import LAYER_TABLE
+from camshaft.tools.prune.channels import Effects
+from camshaft.tools.prune.surgery import Slices, sliced, slices_by_input
+from camshaft.tools.prune.tracing import Trace, layer_of
+
+# The classes whose weights can be sliced, and those that find out by themselves how many channels they are given.
+WEIGHTED = r"(Depthwise|Separable)?Conv\dD(Transpose)?|Dense|BatchNormalization|PReLU"
+COUNTING = r"(Depthwise|Separable)Conv\dD|Flatten|Reshape|UpSampling\dD|Global\w+Pooling\dD"
+OPTIMIZER_STATE = r"optimizer(_weights)?(/|$)"
+
+
+class KerasFile:
+    def __init__(self, saved: Saved, model: Model) -> None:
+        assert saved.weights is not None
+        self._version, self._stored = ".".join(map(str, saved.version)), saved.weights
+        self._is_hdf5 = saved.weights.names("layer_names", saved.weights.root) is not None
+        self.suffix = ".h5" if self._is_hdf5 else ".keras"
+        self._config = saved.config
+        if not isinstance(saved.config, dict) or "class_name" not in saved.config:
+            self._config = {
+                "class_name": "Model" if "input_layers" in saved.config else "Sequential",
+                "config": saved.config,
+            }
+        self._layers = {path: (home, entry) for home, path, entry in _leaves(self._config, "")}
+        called = {row["name"] for row in json.loads(model.ir.graph.metadata_props[LAYER_TABLE])}
+        # Layers that lead to no output were not traced, but Keras will build them.
+        self._untraced = {
+            home
+            for path, (home, entry) in self._layers.items()
+            if path not in called and entry["class_name"] != "InputLayer"
+        }
+
+    def permits(self, node: ir.Node, effects: Effects) -> bool:
+        """Whether the node's layer can be told of fewer channels."""
+        if layer_of(node) not in self._layers:
+            return False
+        (home, entry), kind = self._layers[layer_of(node)], node.metadata_props.get(SOURCE_TYPE, "")
+        if any(home.startswith(other) for other in self._untraced if other) or entry["config"].get("output_shape"):
+            return False
+        return not (effects.cuts and not re.fullmatch(WEIGHTED, kind)) and not (
+            effects.recounts and not re.fullmatch(COUNTING, kind)
+        )
+
+    def is_nested_input(self, value: ir.Value, reader: ir.Node) -> bool:
+        """A nested model declares the shape of its input."""
+        homes = [self._layers.get(layer_of(node), ("",))[0] if node else "" for node in (value.producer(), reader)]
+        return not homes[0].startswith(homes[1])
+
+    def pruned(self, traced: Trace, kept: np.ndarray) -> bytes:
+        self._recount(traced, kept)
+        slices = {}
+        for (node, at), by_axis in slices_by_input(traced, kept).items():
+            if (value := node.inputs[at]) and (dataset := value.metadata_props.get("keras_weight", "")[1:]):
+                slices[dataset] = _as_stored(by_axis, value, self._stored.shape(dataset))
+        with h5py.File(weights := io.BytesIO(), "w") as file:
+            self._copy_weights(file, slices)
+        if self._is_hdf5:
+            return weights.getvalue()
+        with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+            archive.writestr(METADATA, json.dumps({"keras_version": self._version}))
+            archive.writestr(CONFIG, json.dumps(self._config))
+            archive.writestr(WEIGHTS, weights.getbuffer())
+        return content.getvalue()
+
+    def _recount(self, traced: Trace, kept: np.ndarray) -> None:
+        for filters in traced.effects.filters:
+            config = self._layers[filters.layer][1]["config"]
+            config["units" if "units" in config else "filters"] = int(kept[filters.numbers].sum())
+        for recount in traced.effects.recounts:
+            target = self._layers[layer_of(recount.node)][1]["config"].get("target_shape")
+            sizes = target.get("items", target.get("config")) if isinstance(target, dict) else target
+            if sizes and recount.at and sizes[recount.at - 1] != -1:
+                sizes[recount.at - 1] = int(kept[recount.numbers].sum())
+        self._config.pop("compile_config", None)  # as the optimizer's state is not kept
+        for _, entry in self._layers.values():
+            entry.pop("build_config", None)  # the old shape of its input
+
+    def _copy_weights(self, file: h5py.File, slices: dict[str, Slices]) -> None:
+        is_bare = self._is_hdf5 and not self._stored.root  # the weights came in a file of their own
+        root = file.create_group("model_weights") if is_bare else file
+        for name, group in self._stored.groups.items():
+            if not re.match(OPTIMIZER_STATE, name):
+                (root.require_group(name) if name else root).attrs.update(group.attrs)
+        for name, dataset in self._stored.datasets.items():
+            if not re.match(OPTIMIZER_STATE, name):
+                self._stored.array(name)  # refuses data that lies in other files
+                root[name] = sliced(dataset[()], slices.get(name, {}))
+                root[name].attrs.update(dataset.attrs)
+        if self._is_hdf5:
+            file.attrs["model_config"] = json.dumps(self._config)
+            file.attrs.setdefault("keras_version", self._version)
+
+
+def _leaves(model: dict[str, Any], home: str) -> Iterator[tuple[str, str, dict[str, Any]]]:
+    """Each layer's entry in the config, after the path of the model that it is in and its own path."""
+    for entry in model["config"] if isinstance(model["config"], list) else model["config"]["layers"]:
+        config = entry["config"]
+        path = home + (entry.get("name") or (config.get("name", "") if isinstance(config, dict) else "sequential"))
+        if isinstance(config, list) or "layers" in config:
+            yield from _leaves(entry, f"{path}/")
+        else:
+            yield home, path, entry
+
+
+def _as_stored(slices: Slices, value: ir.Value, stored_shape: tuple[int, ...]) -> Slices:
+    """The reader transposed the stored weight, and perhaps reshaped it."""
+    assert value.const_value is not None
+    axes = json.loads(value.metadata_props["keras_axes"])
+    stays = np.ones(value.const_value.shape.numpy(), bool)
+    for axis, kept in slices.items():
+        stays[(slice(None),) * axis + (~kept,)] = False
+    stays = stays.reshape([stored_shape[axis] for axis in axes])
+    return {axis: np.moveaxis(stays, at, 0).reshape(stays.shape[at], -1).any(1) for at, axis in enumerate(axes)}

@@ -1,0 +1,95 @@
+"""Chooses the channels to keep, by the norms of their filters. The options mean what they do in NVIDIA's TAO."""
+
+import bisect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from camshaft.errors import OptionError
+from camshaft.tools.prune.channels import FIXED
+from camshaft.tools.prune.tracing import Trace
+
+DEFAULT_THRESHOLD = 0.1
+NORMALIZERS: dict[str, Callable[[np.ndarray], Any]] = {"max": np.max, "l2": np.linalg.norm}
+# The score of channels that are tied, from the scores of their filters.
+CRITERIA: dict[str, Callable[[np.ndarray], Any]] = {
+    "union": np.max,
+    "intersection": np.min,
+    "arithmetic_mean": np.mean,
+    "geometric_mean": lambda scores: np.prod(scores ** (1 / len(scores))),
+}
+
+
+@dataclass(frozen=True)
+class Policy:
+    threshold: float | None = None
+    ratio: float | None = None
+    granularity: int = 8
+    min_filters: int = 8
+    criterion: str = "union"
+    normalizer: str = "max"
+
+    def __post_init__(self) -> None:
+        if self.threshold is not None and self.ratio is not None:
+            raise OptionError("give either a threshold or a ratio, not both")
+        for name, share in ("threshold", self.threshold), ("ratio", self.ratio):
+            if share is not None and not 0 <= share <= 1:
+                raise OptionError(f"the {name} must be from 0 to 1, not {share!r}")
+        for name, number in ("granularity", self.granularity), ("min_filters", self.min_filters):
+            if not isinstance(number, int) or number < 1:
+                raise OptionError(f"{name} must be a whole number from 1 up, not {number!r}")
+        for name, given, known in ("criterion", self.criterion, CRITERIA), ("normalizer", self.normalizer, NORMALIZERS):
+            if given not in known:
+                raise OptionError(f"the {name} must be one of {', '.join(known)}, not {given!r}")
+
+
+def select(traced: Trace, policy: Policy, share_left: Callable[[np.ndarray], float]) -> tuple[np.ndarray, float]:
+    """Whether to keep each channel, by its number, and the threshold that decided it."""
+    scores = _scores(traced, policy)
+
+    def kept_at(threshold: float) -> np.ndarray:
+        return _rounded_up(scores > threshold, scores, traced, policy)[traced.groups]
+
+    if policy.ratio is None:
+        threshold = DEFAULT_THRESHOLD if policy.threshold is None else policy.threshold
+        return kept_at(threshold), threshold
+    thresholds = np.unique(np.append(scores[np.isfinite(scores)], 0)).tolist()
+    ratio = policy.ratio
+    at = bisect.bisect_left(thresholds, True, key=lambda threshold: share_left(kept_at(threshold)) <= ratio)
+    if at == len(thresholds):
+        raise OptionError(
+            f"a ratio of {ratio:g} is out of reach: {share_left(kept_at(1)):.1%} of the parameters are left at"
+            " the least; lower --min-filters and --granularity, or exclude fewer layers"
+        )
+    return kept_at(thresholds[at]), thresholds[at]
+
+
+def _scores(traced: Trace, policy: Policy) -> np.ndarray:
+    """By the number that stands for each group."""
+    members: dict[int, list[float]] = {}
+    for filters in traced.effects.filters:
+        scaled = filters.norms / (NORMALIZERS[policy.normalizer](filters.norms) or 1)
+        for group, score in zip(traced.groups[filters.numbers].tolist(), scaled.tolist(), strict=True):
+            members.setdefault(group, []).append(score)
+    scores = np.full(len(traced.groups), np.inf)
+    for group, each in members.items():
+        scores[group] = each[0] if len(each) == 1 else CRITERIA[policy.criterion](np.array(each))
+    scores[FIXED] = np.inf
+    return np.nan_to_num(scores, nan=np.inf, posinf=np.inf)
+
+
+def _rounded_up(kept: np.ndarray, scores: np.ndarray, traced: Trace, policy: Policy) -> np.ndarray:
+    """Gives each layer back its best filters until it has enough. That may disturb a layer tied to part of it."""
+    is_settled = False
+    while not is_settled:
+        is_settled = True
+        for groups in (traced.groups[filters.numbers] for filters in traced.effects.filters):
+            present = int(kept[groups].sum())
+            wanted = -(-max(present, policy.min_filters) // policy.granularity) * policy.granularity
+            missing = groups[~kept[groups]]
+            best = missing[np.argsort(-scores[missing], kind="stable")][: wanted - present]
+            kept[best] = True
+            is_settled &= not best.size
+    return kept
