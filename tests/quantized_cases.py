@@ -44,6 +44,7 @@ convolution("3x3 signed", [1, 32, 9, 10], [32, 32, 3, 3], PADDED, **SIGNED)
 convolution("odd", [1, 35, 5, 6], [67, 35, 3, 3], "pads=[0,1,2,0]", x_zero=np.uint8(77), y_zero=np.int8(-5))
 convolution("open", ["n2", 16, "s6", "t7"], [20, 16, 3, 3], PADDED, x_zero=np.int8(9), also=[(1, 1, 2), (3, 9, 4)])
 convolution("1x1", [3, 128, 5, 7], [80, 128, 1, 1], x_zero=np.int8(-128), y_zero=np.int8(-128))
+convolution("64 filters", [2, 256, 16, 16], [64, 256, 1, 1])
 convolution("deep", [1, 1024, 3, 3], [40, 1024, 3, 3], PADDED)
 convolution("strided", [2, 12, 14, 11], [20, 12, 3, 2], "strides=[2,3], dilations=[2,1], pads=[3,0,1,1]", **SIGNED)
 convolution(

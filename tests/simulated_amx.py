@@ -22,6 +22,7 @@ class SimulatedAmx(CpuDevice):
         for job in jobs:
             code = job.tactic.generate(job.layer, job.target)
             source = re.sub(MISSING, "simulated.", re.sub(f"declare .*@{MISSING}.*", "", code.source))
+            source = source.replace("tileloaddt164", "tileloadd64")
             source = source.replace("bfloat", "i16") + "\n" + STAND_INS
             kernels.append(compile_kernel(dataclasses.replace(code, source=source), self._runs_on))
         return kernels

@@ -1,5 +1,6 @@
 """Every tactic that a family offers must be right, not just the one that wins here."""
 
+import copy
 import itertools
 import os
 
@@ -13,7 +14,7 @@ from camshaft.builder.cache import cache_folder
 from camshaft.builder.compiling import Workers
 from camshaft.builder.worker import Job
 from camshaft.kernels.cpu.compiler import compile_pool
-from camshaft.kernels.cuda import tma
+from camshaft.kernels.cuda import gemm, tma
 from camshaft.passes import thin
 from camshaft.runtime.cpu.targets import supported_targets
 from camshaft.runtime.report import Trial
@@ -68,6 +69,16 @@ def test_every_integer_tactic_is_exact(name, where, request, monkeypatch):
     for _ in each_tactic(monkeypatch):
         layers = agrees(proto, *feeds, device=device, tolerance=1e-9).report.layers
         assert {x.precision for x in layers if x.kind.startswith(("Conv", "Depthwise", "MatMul"))} == {"int8"}
+
+
+def test_bytes_that_are_stored_one_by_one(gpu, monkeypatch):
+    """With this tile, ptxas once wrote 255 for every result."""
+    proto, feeds = copy.deepcopy(quantized_cases.CASES["64 filters"])
+    proto.graph.node[-1].input[0] = "r"
+    monkeypatch.setattr(tma, "TILES", [(128, 64, 4, 3, True, 0, 1)])
+    monkeypatch.setattr(gemm, "TILES", [])
+    monkeypatch.setattr(tma, "FEWEST_RESULTS", 0)
+    agrees(proto, *feeds, device=gpu)
 
 
 @pytest.mark.parametrize("name", ["odd", "deep", "matmul"])

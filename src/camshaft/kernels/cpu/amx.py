@@ -136,6 +136,7 @@ class _Generator:
             rows, pitch = self.windows + tile * (SIDE * self.pitch), self.pitch
         weights = code.pointer(product.weights).of(FLOAT32) + panel * (self.steps * LINE * SIDE)
         ahead = Prefetch.share(weights, LINE * SIDE, self.steps, tile, self.tactic.block)
+        loads = "tileloaddt164", "tileloadd64"  # the side that the inner loop streams through leaves the other in cache
         for register in SUMS:
             self._unit("tilezero", register)
         with code.loop(self.steps) as step:
@@ -143,10 +144,10 @@ class _Generator:
             for register, (down, across) in zip(SUMS, itertools.product(range(2), repeat=2), strict=True):
                 if across == 0:
                     left = rows + (step * 64 + down * 16 * pitch)
-                    self._unit("tileloadd64", LEFT[down], f"ptr {left.name}", code.index(pitch))
+                    self._unit(loads[not self.tactic.by_columns], LEFT[down], f"ptr {left.name}", code.index(pitch))
                 if down == 0:
                     right = weights + (2 * step + across) * (LINE * 16)
-                    self._unit("tileloadd64", RIGHT[across], f"ptr {right.name}", code.index(64))
+                    self._unit(loads[self.tactic.by_columns], RIGHT[across], f"ptr {right.name}", code.index(64))
                 self._unit("tdpbusd" if product.is_integer else "tdpbf16ps", register, LEFT[down], RIGHT[across])
             if self.tactic.by_columns:
                 ahead.issue(step)

@@ -38,7 +38,8 @@ _FLOATS = {
     "min": "tl.minimum({0}, {1}, propagate_nan=tl.PropagateNan.ALL)",
     "rem": "libdevice.fmod({0}, {1})",
     "round_to_half": "{0}.to(tl.float16).to(tl.float32)",
-    "round_to_byte": f"({{0}} + ({{1}} + {ROUNDER})).to(tl.int32, bitcast=True).to(tl.uint8)",
+    # Without an integer step in between, ptxas 12.8 takes a store of a float's low byte for a saturating conversion.
+    "round_to_byte": f"(({{0}} + ({{1}} + {ROUNDER + 128})).to(tl.int32, bitcast=True) ^ 128).to(tl.uint8)",
     "floor": "tl.floor({0})",
     "ceil": "tl.ceil({0})",
     "erf": "tl.erf({0})",
