@@ -11,8 +11,8 @@ from camshaft.runtime.dlpack import DeviceArray
 from camshaft.runtime.engine import Engine
 
 
-def bind_copies(engine: Engine, inputs: Mapping[str, Any]) -> BoundCall:
-    """A bound call on copies of the inputs in the engine's own kind of memory."""
+def device_copies(engine: Engine, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """The inputs in the engine's own kind of memory."""
     arrays: dict[str, Any] = {name: np.asarray(array, order="C") for name, array in engine.accept(inputs).items()}
     if engine.device.kind == "cuda":
         held = {name: engine.device.hold(array) for name, array in arrays.items()}
@@ -20,7 +20,11 @@ def bind_copies(engine: Engine, inputs: Mapping[str, Any]) -> BoundCall:
             name: DeviceArray(held[name].address, x.shape, x.dtype, engine.device.ordinal, held[name])
             for name, x in arrays.items()
         }
-    return engine.bind(arrays)
+    return arrays
+
+
+def bind_copies(engine: Engine, inputs: Mapping[str, Any]) -> BoundCall:
+    return engine.bind(device_copies(engine, inputs))
 
 
 def compute_seconds(engine: Engine, inputs: Mapping[str, Any], duration: float) -> list[float]:
