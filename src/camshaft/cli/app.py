@@ -1,5 +1,6 @@
 """The program: its commands, and what becomes of errors and warnings."""
 
+import os
 import sys
 import warnings
 from typing import Annotated
@@ -8,10 +9,14 @@ import typer
 
 import camshaft
 from camshaft.cli.commands import all_commands
+from camshaft.cli.failures import FAILED, explain
+
+# A command with another program's grammar gets its arguments as they were typed, --help included.
+OWN_GRAMMAR = {"trtexec": {"ignore_unknown_options": True, "allow_extra_args": True, "help_option_names": []}}
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in all_commands():
-    app.command()(command)
+    app.command(context_settings=OWN_GRAMMAR.get(command.__name__))(command)
 
 
 def _print_version(asked: bool) -> None:
@@ -30,16 +35,28 @@ def _options(
 
 def main(arguments: list[str] | None = None) -> None:
     given = sys.argv[1:] if arguments is None else arguments
+    debug = "--debug" in given
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
-            app([argument for argument in given if argument != "--debug"], prog_name="camshaft")
-    except Exception as error:
-        if "--debug" in given:
+            try:
+                app([argument for argument in given if argument != "--debug"], prog_name="camshaft", obj=debug)
+            finally:
+                _flush_results()
+    except BrokenPipeError:  # the reader has had enough, as `head` does
+        raise SystemExit(FAILED) from None
+    except (Exception, KeyboardInterrupt) as error:
+        if debug:
             raise
-        is_ours = isinstance(error, camshaft.CamshaftError)
-        message = (
-            error if is_ours else f"{type(error).__name__}: {error}. This is a fault in camshaft; --debug shows where"
-        )
+        message, status = explain(error)
         print(f"error: {message}", file=sys.stderr)
-        raise SystemExit(1) from None
+        raise SystemExit(status) from None
+
+
+def _flush_results() -> None:
+    """A closed pipe or a full disk shows here, rather than in a complaint of Python's as it exits."""
+    try:
+        print(end="", flush=True)
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise
