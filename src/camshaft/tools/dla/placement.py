@@ -67,7 +67,7 @@ def prepare_for_dla(model: Model, chip: str) -> list[str]:
     """Rewrites the model, whose open sizes stay open, and describes its placement."""
     before = _census(model)
     _rewrite(model, chip_named(chip))
-    model.source.onnx = memoryview(model.serialized())
+    model.store()
     placement = place_on_dla(reread(model.source), chip)
     return list(dataclasses.replace(placement, rewritten=_changes(before, _census(model))).lines())
 
@@ -87,7 +87,7 @@ def place_on_dla(
         node.metadata_props[_ORIGIN] = name_of(node)
     edit = _rewrite(model, rules)
     origins = {node: node.metadata_props.pop(_ORIGIN, name_of(node)) for node in model.ir.graph.all_nodes()}
-    model.source.onnx = memoryview(model.serialized())
+    model.store()
 
     lowered = _lowered(model)
     layers = {node: Layer(node, edit, lowered) for node in model.ir.graph}

@@ -1,0 +1,1 @@
+"""trtexec's command line and log, over camshaft's own API."""

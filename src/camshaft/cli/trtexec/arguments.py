@@ -1,0 +1,82 @@
+"""From a command line to a request."""
+
+import dataclasses
+import difflib
+import textwrap
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from camshaft.cli.trtexec import values
+from camshaft.cli.trtexec.others import ALWAYS, IGNORED, REFUSED, reason_for
+from camshaft.cli.trtexec.request import Flag, Request
+from camshaft.cli.trtexec.values import WrongCall
+from camshaft.errors import OptionError
+
+FLAGS: dict[str, Flag] = {field.name: field.metadata["flag"] for field in dataclasses.fields(Request)}
+FIELDS = {name: field for field, flag in FLAGS.items() for name in flag.names}
+OTHERS = {"Accepted, as it is so anyway": ALWAYS, "Ignored, with a warning": IGNORED, "Refused": REFUSED}
+ALL_NAMES = [*FIELDS, *(name for table in OTHERS.values() for names in table.values() for name in names.split())]
+
+
+def parse(arguments: Sequence[str]) -> Request:
+    request, for_building = Request(), list[str]()
+    for argument in arguments:
+        name, equals, text = argument.partition("=")
+        if name in FIELDS:
+            _store(request, FIELDS[name], _value(name, text if equals else None))
+            for_building += [name] * FLAGS[FIELDS[name]].builds
+        else:
+            _pass_over(name)
+    if not request.onnx and not request.load_engine:
+        raise WrongCall("there is no model; give --onnx=FILE or --loadEngine=FILE")
+    if request.load_engine and for_building:
+        warnings.warn(f"the engine is loaded as it was built, whatever {' '.join(for_building)} may say", stacklevel=1)
+    return request
+
+
+def _value(name: str, text: str | None) -> Any:
+    flag = FLAGS[FIELDS[name]]
+    if text is None and flag.parse is not values.switch:
+        raise WrongCall(f"{name} needs a value after an equals sign: {name}={flag.usage.partition('=')[2]}")
+    try:
+        return True if text is None else flag.parse(text)
+    except WrongCall as error:
+        raise WrongCall(f"{name}: {error}") from None
+
+
+def _store(request: Request, field: str, value: Any) -> None:
+    """A list adds to what an earlier use of the flag gave. Anything else replaces it."""
+    held = getattr(request, field)
+    if within := FLAGS[field].within:
+        held = held.setdefault(getattr(request, within), {})
+    if isinstance(value, dict):
+        for name in value:
+            held.pop(name, None)
+        held.update(value)
+    else:
+        setattr(request, field, held + value if isinstance(value, list) else value)
+
+
+def _pass_over(name: str) -> None:
+    if reason := reason_for(name, REFUSED):
+        raise OptionError(f"{name} is refused: {reason}")
+    if reason := reason_for(name, IGNORED):
+        warnings.warn(f"{name} is ignored: {reason}", stacklevel=1)
+    elif not reason_for(name, ALWAYS):
+        spelt = {known.lower(): known for known in ALL_NAMES}
+        near = difflib.get_close_matches(name[:100].lower(), spelt, 1, 0.7)
+        remedy = f"did you mean {spelt[near[0]]}?" if near else "--help lists the flags"
+        raise WrongCall(f"Unknown option: {name}; {remedy}")
+
+
+def help_lines() -> Iterator[str]:
+    yield "Usage: camshaft trtexec --onnx=FILE | --loadEngine=FILE [--flag[=value] ...] | --help"
+    yield ""
+    width = max(len(flag.usage) for flag in FLAGS.values())
+    yield from (f"  {flag.usage:{width}}  {flag.help}" for flag in FLAGS.values())
+    for heading, table in OTHERS.items():
+        yield f"\n{heading}:"
+        for reason, names in table.items():
+            entry = f"{' '.join(names.split())}: {reason}"
+            yield textwrap.fill(entry, 118, initial_indent="  ", subsequent_indent="      ", break_on_hyphens=False)

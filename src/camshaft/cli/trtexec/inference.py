@@ -1,0 +1,119 @@
+"""The second half of a run: the engine is described, checked, timed and profiled."""
+
+import json
+
+from camshaft.cli.trtexec import summary
+from camshaft.cli.trtexec.log import Log
+from camshaft.cli.trtexec.request import Request, Shapes
+from camshaft.cli.trtexec.shapes import matched, shapes_to_run
+from camshaft.errors import VerificationError
+from camshaft.graph.extents import LARGEST_SIZE, Extent, Size, as_atom
+from camshaft.runtime.engine import Engine
+from camshaft.runtime.trace import Pace, is_timed_on_gpu, trace
+from camshaft.tools.trtexec import exports
+from camshaft.tools.trtexec.accuracy import loss
+from camshaft.tools.trtexec.bindings import Arrays, dimensions_text, first_run, read_like, write_raw
+
+PROFILE_ROUNDS = 10  # at most; each runs every layer several times
+UNBOUNDED = "any"
+
+
+def show_engine(engine: Engine, request: Request, log: Log) -> None:
+    if request.dump_ranges:
+        for port in engine.program.inputs:
+            low, usual, high = (dimensions_text([_range(x, engine)[end] for x in port.shape]) for end in range(3))
+            log.info(f"Model input {port.name} (profile 0): min = {low}, opt = {usual}, max = {high}")
+    if not request.dump_layer_info and not request.export_layer_info:
+        return
+    info = exports.layer_info(engine, request.layer_detail in ("detailed", "verbose"))
+    if request.layer_detail == "none":
+        info["Layers"] = []
+    if request.export_layer_info:
+        exports.write_json(request.export_layer_info, info)
+    if request.dump_layer_info:
+        log.info("Layer Information:")
+        for heading, entries in info.items():
+            log.info(f"{heading}:")
+            for entry in entries:
+                log.info(entry if isinstance(entry, str) else json.dumps(entry))
+
+
+def _range(extent: Extent, engine: Engine) -> tuple[object, object, object]:
+    size = as_atom(extent)
+    if not isinstance(size, Size):
+        return extent, extent, extent
+    return size.low, engine.program.usual[size.number], size.high if size.high < LARGEST_SIZE else UNBOUNDED
+
+
+def infer(engine: Engine, request: Request, log: Log) -> None:
+    shapes = shapes_to_run(request, {info.name: info.shape for info in engine.inputs})
+    pairs = sorted({*request.inputs, *request.references}) or [0]
+    (inputs, outputs), *_ = [_checked_run(engine, shapes, pair, request, log) for pair in pairs]
+    given = {*shapes, *matched(request.inputs.get(pairs[0], {}), inputs, "--loadInputs")}
+    _warn_of_guesses(engine, {name: array for name, array in inputs.items() if name not in given}, log)
+    for side, arrays in ("Input", inputs), ("Output", outputs):
+        for name, array in arrays.items():
+            log.info(f"{side} binding for {name} with dimensions {dimensions_text(array.shape)} is created.")
+    pace = Pace(
+        warm_up=request.warm_up / 1e3,
+        duration=request.duration,
+        iterations=request.iterations,
+        idle=request.idle_time / 1e3,
+        streams=request.streams,
+        copies=not request.no_transfers,
+        overlaps_copies=not request.expose_dma,
+        spins=not request.no_spin_wait,
+        has_threads=request.threads,
+    )
+    log.info("Starting inference")
+    found = trace(engine, inputs, pace)
+    summary.show_trace(found, request, log)
+    if is_timed_on_gpu(engine):
+        summary.show_bottlenecks(found, log)
+    elif engine.device.kind == "cuda":
+        log.warning("The engine has steps on the host, so a query is one blocking call, its copies counted as compute")
+    if request.export_times:
+        exports.write_json(request.export_times, exports.times(found.queries))
+    _report_tensors(inputs, outputs, request, log)
+    if request.dump_profile or request.export_profile:
+        profile = exports.profile(engine, inputs, min(max(request.iterations, 1), PROFILE_ROUNDS))
+        if request.dump_profile:
+            summary.show_profile(profile, log)
+        if request.export_profile:
+            exports.write_json(request.export_profile, profile)
+
+
+def _checked_run(engine: Engine, shapes: Shapes, pair: int, request: Request, log: Log) -> tuple[Arrays, Arrays]:
+    """Runs on one pair's inputs, and holds the outputs against its references."""
+    files = matched(request.inputs.get(pair, {}), [info.name for info in engine.inputs], "--loadInputs")
+    inputs, outputs = first_run(engine, shapes, files)
+    for name in inputs:
+        log.info(f"Using {f'values loaded from {files[name]}' if name in files else 'random values'} for input {name}")
+    for name, path in matched(request.references.get(pair, {}), outputs, "--loadRefOutputs", "output").items():
+        found = loss(request.algorithm, outputs[name], read_like(path, name, outputs[name]), request.atol, request.rtol)
+        result = f"the {request.algorithm} loss of {name!r} against {path} is {found:g}"
+        if not found <= request.threshold:
+            raise VerificationError(f"{result}, which is over --accuracyThreshold={request.threshold:g}")
+        log.info(f"Accuracy check passed: {result}")
+    return inputs, outputs
+
+
+def _warn_of_guesses(engine: Engine, made_up: Arrays, log: Log) -> None:
+    for port in engine.program.inputs:
+        if port.name in made_up and any(_range(extent, engine)[2] == UNBOUNDED for extent in port.shape):
+            shape = dimensions_text(made_up[port.name].shape)
+            log.warning(f"No shape was given for the open input {port.name!r}, so it runs at {shape}; see --shapes")
+
+
+def _report_tensors(inputs: Arrays, outputs: Arrays, request: Request, log: Log) -> None:
+    if request.dump_output:
+        log.info("Output Tensors:")
+        for name, array in outputs.items():
+            log.info(f"{name}: ({dimensions_text(array.shape)})")
+            style = "g" if array.dtype.kind == "f" else "d"
+            log.info(" ".join(format(value, style) for value in array.ravel().tolist()))
+    if request.export_output:
+        exports.write_json(request.export_output, exports.outputs(outputs))
+    if request.dump_raw_bindings:
+        for path in write_raw(inputs, "input") + write_raw(outputs, "output"):
+            log.info(f"Wrote {path}")

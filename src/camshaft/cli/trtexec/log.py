@@ -1,0 +1,55 @@
+"""trtexec's log. Information goes to stdout, and warnings and errors to stderr, as there."""
+
+import sys
+import time
+from collections.abc import Mapping, Sequence
+
+import camshaft
+from camshaft.builder.progress import Progress
+
+
+class Log(Progress):
+    def __init__(self) -> None:
+        self.is_verbose = False
+        self._stages: set[str] = set()
+
+    def info(self, message: str = "") -> None:
+        _write("I", message)
+
+    def warning(self, message: object) -> None:
+        _write("W", str(message))
+
+    def error(self, message: str) -> None:
+        for line in message.split("\n"):
+            _write("E", line)
+
+    def section(self, title: str, fields: Mapping[str, object]) -> None:
+        """Parsers take an empty line for its end."""
+        self.info(f"=== {title} ===")
+        for label, value in fields.items():
+            self.info(f"{label}: {value}")
+        self.info()
+
+    def begin(self, stage: str, steps: int | None = None) -> None:
+        """A stage comes again for each segment."""
+        (self.log if stage in self._stages else self.info)(stage if steps is None else f"{stage}: {steps}")
+        self._stages.add(stage)
+
+    def log(self, message: str) -> None:
+        if self.is_verbose:
+            _write("V", message)
+
+
+def announce(outcome: str, arguments: Sequence[str]) -> None:
+    command = _printable(" ".join(["camshaft trtexec", *arguments]))
+    print(f"&&&& {outcome} camshaft.trtexec [camshaft v{camshaft.__version__}] # {command}", flush=True)
+
+
+def _write(level: str, message: str) -> None:
+    stream = sys.stderr if level in "WE" else sys.stdout
+    print(f"[{time.strftime('%m/%d/%Y-%H:%M:%S')}] [{level}] {_printable(message)}", file=stream, flush=True)
+
+
+def _printable(text: str) -> str:
+    """A name from the model must neither steer the terminal nor forge a line."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -1,0 +1,19 @@
+"""Runs a model before and after the rewrites for a DLA, both in ONNX Runtime."""
+
+from typing import Any
+
+from camshaft.builder.verification import Verifier
+from camshaft.errors import VerificationError
+from camshaft.readers import Model
+from camshaft.runtime.report import Verification
+from camshaft.tools.convert.checks import Runner, sample_feeds
+
+
+def check_rewrites(original: Model, rewritten: Model) -> Verification:
+    runner: Any = Runner(rewritten)
+    found = Verifier(original, "fp32").verify(runner, sample_feeds(rewritten, {})[:1], are_real=False)
+    if found.outcome != "failed":
+        return found
+    if not runner.shapes:  # with fixed shapes, it refuses a model that has a branch for other ones
+        return Verification("inconclusive", found.detail)
+    raise VerificationError(f"the rewrites for the DLA changed the model: {found.detail}; build without --useDLACore")

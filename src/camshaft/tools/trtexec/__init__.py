@@ -1,0 +1,1 @@
+"""The files and the arithmetic behind `camshaft trtexec`."""

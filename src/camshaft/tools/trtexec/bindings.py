@@ -1,0 +1,133 @@
+"""An engine's inputs and outputs as trtexec has them: raw files, or values that are made up."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from camshaft.errors import InputError
+from camshaft.graph.indexing import concrete
+from camshaft.runtime.engine import Engine
+from camshaft.runtime.files import atomic_output
+from camshaft.runtime.program import TensorInfo, sizes_in
+from camshaft.tools.inputs import ImageRecipe, read_inputs
+
+Arrays = dict[str, np.ndarray]
+Shapes = Mapping[str, tuple[int, ...]]
+NUMPY_STARTS = (b"\x93NUMPY", b"PK\x03\x04")
+
+
+def dimensions_text(shape: Sequence[object]) -> str:
+    return "x".join(map(str, shape)) or "scalar"
+
+
+def type_text(dtype: np.dtype) -> str:
+    return dtype.name.replace("float", "fp")
+
+
+def first_run(engine: Engine, shapes: Shapes, files: Mapping[str, Path]) -> tuple[Arrays, Arrays]:
+    """Inputs that the model accepts, and its outputs for them. What no file gives is made up."""
+    infos = {info.name: info for info in engine.inputs}
+    loaded = {name: _read_numpy(path, infos[name]) for name, path in files.items() if _is_numpy(path)}
+    for name, array in loaded.items():
+        if shapes.get(name, array.shape) != array.shape:
+            held, asked = dimensions_text(array.shape), dimensions_text(shapes[name])
+            raise InputError(f"{files[name]} holds a tensor of {held}, but the shape given for {name!r} is {asked}")
+    blanks = _blanks(engine, {**shapes, **{name: array.shape for name, array in loaded.items()}})
+    loaded |= {name: _read_raw(path, name, blanks[name]) for name, path in files.items() if name not in loaded}
+    engine.accept(blanks | loaded)
+    missing = {name: blank for name, blank in blanks.items() if name not in loaded}
+    problems = []
+    for made_up in _attempts(missing):
+        inputs = blanks | loaded | made_up
+        try:
+            return inputs, engine.run(inputs)
+        except InputError as error:
+            problems.append(str(error))
+    raise InputError(problems[0] + ". Made-up inputs may not suit the model: give --loadInputs" * bool(missing))
+
+
+def _blanks(engine: Engine, shapes: Shapes) -> Arrays:
+    """Arrays of the right types and shapes that take no memory. A size that is not given is the usual one."""
+    ports = {port.name: port for port in engine.program.inputs}
+    sizes = dict(enumerate(engine.program.usual)) | sizes_in({name: x.shape for name, x in ports.items()}, shapes)
+    blanks = {}
+    for name, port in ports.items():
+        shape = shapes[name] if name in shapes else concrete(port.shape, sizes)
+        engine.device.check_fits(math.prod(max(size, 1) for size in shape), port.dtype.itemsize)
+        blanks[name] = np.broadcast_to(np.zeros((), port.dtype), shape)
+    return engine.accept(blanks)
+
+
+def _attempts(blanks: Arrays) -> Iterator[Arrays]:
+    """Floats lie between -1 and 1. Integers are 0 or 1 at first; a table of one row needs 0, a length may need 1."""
+    random = np.random.default_rng(0)
+
+    def values(blank: np.ndarray) -> np.ndarray:
+        if blank.dtype.kind == "f":
+            return np.asarray(2 * random.random(blank.shape, np.float32) - 1, blank.dtype)
+        return np.asarray(random.integers(0, 256 if blank.dtype == np.uint8 else 2, blank.shape), blank.dtype)
+
+    arrays = {name: values(blank) for name, blank in blanks.items()}
+    yield arrays
+    if integers := [name for name, array in arrays.items() if array.dtype.kind != "f"]:
+        for fill in 0, 1:
+            yield arrays | {name: np.full_like(arrays[name], fill) for name in integers}
+
+
+def read_like(path: Path, name: str, like: np.ndarray) -> np.ndarray:
+    """A reference for an output."""
+    if not _is_numpy(path):
+        return _read_raw(path, name, like)
+    array = _read_numpy(path, TensorInfo(name, like.dtype, like.shape))
+    if array.shape != like.shape or array.dtype.kind not in "biuf":
+        held, wanted = (f"{type_text(x.dtype)} {dimensions_text(x.shape)}" for x in (array, like))
+        raise InputError(f"{path} holds {held}, but {name!r} is {wanted}; give a reference for these inputs")
+    return array
+
+
+def _is_numpy(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return file.read(6).startswith(NUMPY_STARTS)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _read_numpy(path: Path, info: TensorInfo) -> np.ndarray:
+    return read_inputs([f"{info.name}={path}"], [info], ImageRecipe())[info.name]
+
+
+def _read_raw(path: Path, name: str, like: np.ndarray) -> np.ndarray:
+    size = path.stat().st_size
+    if size == like.nbytes:
+        array = np.fromfile(path, np.uint8 if like.dtype == bool else like.dtype)
+        return array.astype(like.dtype, copy=False).reshape(like.shape)
+    tensor = f"{type_text(like.dtype)} {dimensions_text(like.shape)}"
+    raise InputError(f"{path} has {size:,} bytes, but {name!r} is {tensor}, or {like.nbytes:,}; {_hint(size, like)}")
+
+
+def _hint(size: int, like: np.ndarray) -> str:
+    guesses = []
+    if like.size and size % like.size == 0 and (width := size // like.size) in (1, 2, 4, 8):
+        kind = "uint8" if width == 1 else f"{'float' if like.dtype.kind == 'f' else 'int'}{8 * width}"
+        guesses.append(f"{kind} values, which need converting to {like.dtype}")
+    if like.size and like.ndim and size and size % like[0].nbytes == 0:
+        guesses.append(f"a first dimension of {size // like[0].nbytes}, which needs --shapes")
+    return f"it may hold {', or '.join(guesses)}" if guesses else "a raw file is the values alone, or give a .npy file"
+
+
+def write_raw(arrays: Arrays, side: str) -> list[Path]:
+    """Into the present folder, whatever the model calls its tensors."""
+    paths: list[Path] = []
+    for name, array in arrays.items():
+        stem = re.sub(r"[^\w.-]", "_", name)[:150]
+        ending = ".".join([side, *map(str, array.shape), type_text(array.dtype), "raw"])
+        while (path := Path(f"{stem}.{ending}")) in paths:
+            stem += "_"
+        with atomic_output(path) as file:
+            file.write(array.tobytes())
+        paths.append(path)
+    return paths
