@@ -14,6 +14,7 @@ from camshaft.operators import (  # noqa: F401  (importing a family registers it
     quantization,
     recurrent,
     reductions,
+    regions,
     resize,
     sampling,
     scatter,

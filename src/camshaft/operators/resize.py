@@ -188,7 +188,7 @@ def _resize(
 
     if antialias and mode != "nearest":
         y, a = x, cubic_coeff_a if mode == "cubic" else None
-        for d in sorted(stretches, reverse=True):
+        for d in sorted(stretches):
             y = _filtered(y, d, stretches[d], coordinate_transformation_mode, a, exclude_outside)
         return generate(y.shape, lambda i: cropped(y[i], i), x.dtype)
 

@@ -2,36 +2,30 @@
 
 import functools
 import itertools
-import math
 from collections.abc import Sequence
 from typing import Any
 
 from camshaft.errors import UnsupportedError
-from camshaft.graph.compose import generate, reduce, reshape
-from camshaft.graph.extents import Extent, Shape, minimum, product
+from camshaft.graph.compose import generate, reshape
+from camshaft.graph.extents import Extent, Shape, product
 from camshaft.graph.indexing import unflatten
-from camshaft.graph.scalars import FLOAT32, INT64, TRUE, Scalar, apply, checked, lift, select
+from camshaft.graph.scalars import INT64, Scalar, apply, lift, select
 from camshaft.graph.tensor import Tensor
 from camshaft.operators.elementwise import clamp
 from camshaft.operators.registry import Node, operator
 from camshaft.operators.resize import cubic_weight
 from camshaft.operators.windows import conv, slides
 
-MOST_SAMPLES = 4096  # along one bin of a box
 Tap = tuple[Scalar, Scalar]  # a whole position as a float, and its weight
 
 
-def _corners(x: Tensor, lead: Sequence[Extent | Scalar], taps: Sequence[Sequence[Tap]]) -> list[Scalar]:
+def _blend(x: Tensor, lead: Sequence[Extent | Scalar], taps: Sequence[Sequence[Tap]]) -> Scalar:
     """Whatever a position is, even a NaN, nothing outside the image is read."""
     terms = []
     for corner in itertools.product(*taps):
         value = x.padded([*lead, *(clamp(position, -1, 2**30).to(INT64) for position, _ in corner)], 0)
         terms.append(functools.reduce(Scalar.__mul__, [weight for _, weight in corner], value.to(corner[0][1].dtype)))
-    return terms
-
-
-def _blend(x: Tensor, lead: Sequence[Extent | Scalar], taps: Sequence[Sequence[Tap]]) -> Scalar:
-    return functools.reduce(Scalar.__add__, _corners(x, lead, taps))
+    return functools.reduce(Scalar.__add__, terms)
 
 
 def _between(at: Scalar) -> list[Tap]:
@@ -73,49 +67,6 @@ def grid_sample(
     if x.rank > 4 and "cubic" in mode:
         raise UnsupportedError("it is cubic in more than two dimensions")
     return generate((batch, x.shape[1], *grid.shape[1:-1]), element, x.dtype)
-
-
-@operator("RoiAlign")
-def roi_align(
-    node: Node, x: Tensor, boxes: Tensor, samples: Tensor,
-    *, output_height: int = 1, output_width: int = 1, sampling_ratio: int = 0, spatial_scale: float = 1.0,
-    mode: str = "avg", coordinate_transformation_mode: str = "",
-) -> Tensor:  # fmt: skip
-    """With no sampling ratio, a box has as many samples as it needs, and the most of all boxes is read back."""
-    is_centred = (coordinate_transformation_mode or ("half_pixel" if node.opset >= 16 else "")) == "half_pixel"
-    count = node.same(boxes.shape[0], samples.size, "the numbers of boxes and of batch indices")
-    node.same(boxes.shape[1], 4, "the numbers in a box and 4")
-    node.require(x.shape[0] - minimum(count, 1), "it has boxes but no image")
-    bins = (output_height, output_width)
-
-    def grid(box: Extent, side: int) -> tuple[Scalar, Scalar, Scalar]:
-        """Where the box starts, the length of a bin, and the samples along it."""
-        start, end = (boxes[box, 1 - side + k].to(FLOAT32) * spatial_scale - 0.5 * is_centred for k in (0, 2))
-        length = (end - start if is_centred else apply("max", end - start, 1)) / bins[side]
-        needed = select(length > 0, apply("min", apply("ceil", length), MOST_SAMPLES), 0)
-        return start, length, lift(sampling_ratio, FLOAT32) if sampling_ratio > 0 else needed
-
-    def term(i: Shape, r: Shape) -> Scalar:
-        is_sample, is_inside, taps, area = TRUE, TRUE, [], lift(1, FLOAT32)
-        for side, size in enumerate(x.shape[2:]):
-            (start, length, steps), step = grid(i[0], side), lift(r[side], FLOAT32)
-            at = start + lift(i[2 + side], FLOAT32) * length + (step + 0.5) * length / steps
-            is_sample &= TRUE if sampling_ratio > 0 else step < steps
-            is_inside &= (at >= -1) & (at <= size)
-            taps.append(_between(clamp(at, 0, size - 1)))
-            area *= steps
-        corners = _corners(x, [checked(samples[i[0],], x.shape[0]), i[1]], taps)
-        if mode == "avg":
-            return select(is_sample & is_inside, functools.reduce(Scalar.__add__, corners) / area, 0)
-        largest = select(is_inside, functools.reduce(functools.partial(apply, "max"), corners), 0)
-        return select(is_sample, largest, select(area > 0, lift(-math.inf, FLOAT32), 0))
-
-    window: list[Extent] = [sampling_ratio] * 2
-    if sampling_ratio < 1:
-        needs = generate((count, 2), lambda i: select(lift(i[1], INT64) < 1, *(grid(i[0], s)[2] for s in (0, 1))))
-        most = reduce([2], [count], "max", lambda i, r: needs[r[0], i[0]].to(INT64))
-        window = node.sizes(generate([2], lambda i: apply("max", most[i], 1)))
-    return reduce((count, x.shape[1], *bins), window, "add" if mode == "avg" else "max", term, x.dtype)
 
 
 @operator("DeformConv")
