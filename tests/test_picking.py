@@ -31,9 +31,10 @@ def test_top_k(x, k, attributes, device):
 
 def test_top_k_of_open_rows_with_a_count_from_data(hardware):
     proto = model("v, y = TopK(x, k)", {"x": ["N", "n"], "k": np.array([1])}, "v, y")
-    cases = [(3, 1, 1), (2, 4097, 4097), (1, 300_001, 300), (5, 64, 7), (0, 9, 2)]
+    cases = [(3, 1, 1), (2, 4097, 4097), (1, 300_001, 300), (5, 64, 7)]
     feeds = [{"x": np.round(noise(rows, n) * 1000), "k": np.array([k])} for rows, n, k in cases]
-    agrees(proto, *feeds, device=hardware)
+    engine = agrees(proto, *feeds, device=hardware)
+    assert engine.run({"x": noise(0, 9), "k": np.array([2])})["y"].shape == (0, 2)  # ONNX Runtime 1.30 dies of this
 
 
 def test_a_nan_counts_as_the_largest(device):
