@@ -1,5 +1,6 @@
 """Halves that would overflow, pinned layers, calibration, and models that were quantised elsewhere."""
 
+import dataclasses
 import random
 import warnings
 
@@ -12,6 +13,7 @@ from PIL import Image
 import camshaft
 from camshaft.builder.int8 import speed
 from camshaft.builder.int8.histogram import METHODS, Histogram, limit_of
+from camshaft.builder.int8.qdq import rounded_weights
 from camshaft.builder.widening import layers_at_fault
 from camshaft.cli import main
 from camshaft.runtime.report import LayerReport
@@ -123,11 +125,34 @@ def test_the_budget_returns_the_sensitive_layer_to_floats():
     """One huge channel, which the next layer ignores, leaves no steps for the others."""
     loud, deaf = weights(16, 16) * np.float32([500] + [1] * 15), weights(16, 16) * np.float32([[0]] + [[1]] * 15)
     body = "a = MatMul(x, loud) b = MatMul(a, deaf) y = MatMul(b, w)"
-    proto, data = model(body, {"x": ["N", 16]}, loud=loud, deaf=deaf, w=weights(16, 16)), [{"x": noise(64, 16)}]
+    proto = model(body, {"x": ["N", 16]}, loud=loud, deaf=deaf, w=weights(16, 16))
+    data = dataclasses.replace(camshaft.calibrate(proto, [{"x": noise(64, 16)}]), gains={})
     assert build(proto, precision="int8", calibration=data).report.accuracy.error > 0.3
     engine = build(proto, precision="int8", calibration=data, error_budget=0.05)
     assert (engine.report.widened, *map(precisions(engine).get, "aby")) == (("b",), "int8", "fp32", "int8")
     assert engine.report.accuracy.error < 0.05
+
+
+@pytest.mark.parametrize("reader", ["Conv<pads=[1,1,1,1]>(p, w)", "Conv<group=16>(p, each)"])
+def test_gains_give_quiet_channels_their_steps(reader, device):
+    loudness = np.float32([30] + [1] * 15)[:, None, None]
+    body = f"a = Conv(x, first) r = Relu(a) p = MaxPool<kernel_shape=[2,2]>(r) y = {reader}"
+    filters = {"first": weights(16, 8, 1, 1) * loudness[:, None], "w": weights(8, 16, 3, 3) / loudness}
+    proto = model(body, {"x": [1, 8, 9, 9]}, each=weights(16, 1, 3, 3) / loudness[:, None], **filters)
+    found, feed = camshaft.calibrate(proto, list(noise(8, 1, 8, 9, 9))), {"x": noise(1, 8, 9, 9)}
+    plain, smooth = (
+        build(proto, device, precision="int8", calibration=x) for x in (camshaft.Calibration(found.scales), found)
+    )
+    assert relative_error(smooth, proto, feed) < min(0.02, relative_error(plain, proto, feed) / 2)
+    assert [(x.kind, x.dtype) for x in smooth.report.layers] == [(x.kind, x.dtype) for x in plain.report.layers]
+
+
+def test_rounding_errors_of_weights_cancel():
+    exact = np.concatenate([noise(7, 20, 9, scale=30).clip(-120, 120), np.full((1, 20, 9), 0.4, "f4")])
+    errors = rounded_weights(exact) - exact
+    assert np.abs(errors).max() < 1
+    assert np.abs(errors.sum((1, 2))).max() <= 0.501
+    assert np.abs(errors.sum(2)).mean() < 0.6 * np.abs((np.rint(exact) - exact).sum(2)).mean()
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -139,14 +164,14 @@ def test_methods_clip_only_outliers(method):
     assert limit_of(histogram, method) == 20 if method == "minmax" else 3 < limit_of(histogram, method) < 9
 
 
-def test_the_cache_gives_the_same_engine_as_the_data(tmp_path):
+def test_the_cache_keeps_the_ranges_whatever_editor_saved_it(tmp_path):
     proto, feed = residual_network(), samples()[0]
-    camshaft.calibrate(proto, samples()).save(tmp_path / "clean")
+    (found := camshaft.calibrate(proto, samples())).save(tmp_path / "clean")
     text = (tmp_path / "clean").read_text()
     assert len(text.splitlines()) == 1 + 13
     (tmp_path / "windows").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
     (tmp_path / "wide").write_bytes(text.encode("utf-16"))
-    wanted = build(proto, precision="int8", calibration=samples()).run(feed)
+    wanted = build(proto, precision="int8", calibration=camshaft.Calibration(found.scales)).run(feed)
     for name in "clean", "windows", "wide":
         assert_close(build(proto, precision="int8", calibration=tmp_path / name).run(feed), wanted, 1e-9)
 

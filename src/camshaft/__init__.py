@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from camshaft.readers.calibration_cache import Calibration
     from camshaft.runtime.data import ImageRecipe
     from camshaft.tools.convert import convert
+    from camshaft.tools.prune import prune
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # ONNX Runtime would report on the models that it opens
 
@@ -42,6 +43,7 @@ __all__ = [
     "calibrate",
     "convert",
     "load",
+    "prune",
 ]
 _HOMES = {
     "Calibration": "camshaft.readers.calibration_cache",
@@ -51,6 +53,7 @@ _HOMES = {
     "calibrate": "camshaft.api",
     "convert": "camshaft.tools.convert",
     "load": "camshaft.api",
+    "prune": "camshaft.tools.prune",
 }
 
 

@@ -100,7 +100,7 @@ def build(
     examples = []
     if precision == "int8":
         ranges = ranges_for(read, calibration, calibration_method, shapes, recipe, progress)
-        options, examples = dataclasses.replace(options, scales=ranges.scales), ranges.examples
+        options, examples = dataclasses.replace(options, scales=ranges.scales, gains=ranges.gains), ranges.examples
     engine = build_engine(read, chosen, options, verify, progress, _path(timing_cache), examples, error_budget)
     engine.key = key
     return engine

@@ -15,7 +15,7 @@ from camshaft.builder import samples
 from camshaft.builder.cache import cache_folder
 from camshaft.builder.int8.accuracy import accuracy_of, floats_for_budget
 from camshaft.builder.int8.calibration import in_batches
-from camshaft.builder.int8.qdq import is_quantized, products
+from camshaft.builder.int8.products import is_quantized, products
 from camshaft.builder.int8.speed import fastest
 from camshaft.builder.observing import Arrays, copy_of, outputs_of
 from camshaft.builder.options import Options
@@ -84,7 +84,7 @@ class _Build:
         options = self.shop.options
         if not options.scales or not self.examples:
             raise OptionError("an error budget needs the precision int8, and calibration data rather than a cache")
-        names = floats_for_budget(self.model, options.scales, self.pins, self.examples, budget, self.shop.progress)
+        names = floats_for_budget(self.model, options, self.pins, self.examples, budget, self.shop.progress)
         self._widen(names, options.floats, "kept in floats for the error budget")
 
     def compiled(self) -> Built:

@@ -24,6 +24,7 @@ class Options:
     cpu_layers: Sequence[str] = ()  # patterns
     layer_precisions: Mapping[str, str] = field(default_factory=dict)  # by pattern; a later one wins
     scales: Mapping[str, float] = field(default_factory=dict)  # for INT8, from calibration
+    gains: Mapping[str, Sequence[float]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:

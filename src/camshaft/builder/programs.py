@@ -36,7 +36,8 @@ def compile_model(model: Model, shop: Workshop, pins: Mapping[str, str], real: M
     shop.progress.begin("Lowering and fusing")
     nodes = sum(node.op_type != "Constant" for node in model.ir.graph.all_nodes())
     if options.scales:
-        model = quantized(model, options.scales, {name for name, precision in pins.items() if precision != "int8"})
+        floats = {name for name, precision in pins.items() if precision != "int8"}
+        model = quantized(model, options.scales, floats, gains=options.gains)
     inputs = declare_inputs(model.inputs, options.shapes)
     fed = len(inputs.sizes)
     cpu_nodes = nodes_named(model.ir.graph, options.cpu_layers)

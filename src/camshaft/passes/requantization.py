@@ -9,6 +9,8 @@ import dataclasses
 import math
 from dataclasses import dataclass
 
+import numpy as np
+
 from camshaft.graph import compose
 from camshaft.graph.extents import Shape
 from camshaft.graph.indexing import concrete
@@ -87,9 +89,9 @@ class _Folder:
     def _product(self, term: Scalar, factor: Scalar, is_shared: bool) -> Scalar:
         if is_shared:
             return self.folded(term) * factor
-        if _is_limit(term) and factor.op == "literal" and 0 < factor.value < math.inf:
+        if _is_limit(term) and _is_positive(factor) and (factor.op == "literal" or term.args[1] is ZERO):
             inner = self._written(self._operand(term.args[0]).times(factor))
-            return _limited(term.op, inner, term.args[1] * factor)
+            return _limited(term.op, inner, ZERO if term.args[1] is ZERO else term.args[1] * factor)
         return self._inside(term) * factor
 
 
@@ -97,6 +99,11 @@ def _is_constant(node: Scalar) -> bool:
     if node.op == "load":
         return node.value.array is not None and node.position is not None
     return node.op == "literal" or (bool(node.args) and not node.is_load and all(map(_is_constant, node.args)))
+
+
+def _is_positive(factor: Scalar) -> bool:
+    values = np.asarray(factor.value.array if factor.op == "load" else factor.value or 0)
+    return bool(np.all((values > 0) & (values < math.inf)))
 
 
 def _is_limit(node: Scalar) -> bool:

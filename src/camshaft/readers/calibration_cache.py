@@ -24,6 +24,7 @@ class Calibration:
     """Make one with `camshaft.calibrate`, or read one with `Calibration.load`."""
 
     scales: dict[str, float]  # the largest magnitude that is kept, over 127
+    gains: dict[str, list[float]] = field(default_factory=dict, repr=False)  # by channel; a cache has no place for them
     examples: list[dict[str, np.ndarray]] = field(default_factory=list, repr=False)  # some of the data, to judge by
 
     def save(self, path: str | os.PathLike[str]) -> None:

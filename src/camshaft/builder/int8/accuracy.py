@@ -5,8 +5,10 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 
-from camshaft.builder.int8.qdq import products, quantized
+from camshaft.builder.int8.products import products
+from camshaft.builder.int8.qdq import quantized
 from camshaft.builder.observing import Arrays, outputs_of
+from camshaft.builder.options import Options
 from camshaft.builder.progress import Progress
 from camshaft.errors import OptionError
 from camshaft.readers import Model
@@ -42,7 +44,7 @@ def accuracy_of(results: Iterable[Arrays], wanted: Sequence[Arrays]) -> Accuracy
 
 
 def floats_for_budget(
-    model: Model, scales: Mapping[str, float], pins: Mapping[str, str], examples: Sequence[Arrays], budget: float,
+    model: Model, options: Options, pins: Mapping[str, str], examples: Sequence[Arrays], budget: float,
     progress: Progress,
 ) -> list[str]:  # fmt: skip
     """The fewest of the most sensitive products whose return to floats brings the error within the budget."""
@@ -51,7 +53,8 @@ def floats_for_budget(
     free, wanted = [name for name in names if name not in pins], list(outputs_of(model, examples))
 
     def error(floats: Collection[str], feeds: Sequence[Arrays] = examples) -> float:
-        return accuracy_of(outputs_of(quantized(model, scales, {*pinned, *floats}), feeds), wanted).error
+        tried = quantized(model, options.scales, {*pinned, *floats}, gains=options.gains)
+        return accuracy_of(outputs_of(tried, feeds), wanted).error
 
     if error(()) <= budget:
         return []

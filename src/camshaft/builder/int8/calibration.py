@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from camshaft.builder.int8.histogram import METHODS, Histogram, limit_of
+from camshaft.builder.int8.smoothing import Channels, smoothable
 from camshaft.builder.observing import Arrays, from_data, outputs_of
 from camshaft.builder.progress import Progress
 from camshaft.errors import InputError, OptionError
@@ -34,6 +35,8 @@ def calibrate(
     inputs, kept = collections.defaultdict[str, Histogram](Histogram), list[dict[str, np.ndarray]]()
     histograms = collections.defaultdict[str, Histogram](Histogram)
 
+    channels = {name: Channels(readers) for name, readers in smoothable(model).items()}
+
     def watched() -> Iterator[Arrays]:
         for feed in _feeds(model, data, shapes, recipe, progress):
             if len(kept) < KEPT_SAMPLES and sum(x.nbytes for each in kept for x in each.values()) < KEPT_BYTES:
@@ -46,11 +49,14 @@ def calibrate(
         for name, array in results.items():
             if name in wanted and isinstance(array, np.ndarray) and array.dtype == np.float32:
                 histograms[name].add(array)
+                if name in channels:
+                    channels[name].add(array)
     if not kept:
         raise OptionError("the calibration data is empty; give some tens of real inputs")
     _warn_of_degenerate(inputs, histograms)
     scales = {name: float(np.float32(limit_of(each, method) / 127)) for name, each in histograms.items()}
-    return Calibration(scales, kept)
+    gains = {name: found for name, each in channels.items() if (found := each.gains(scales.get(name, 0) * 127))}
+    return Calibration(scales, gains, kept)
 
 
 def _warn_of_degenerate(inputs: Mapping[str, Histogram], inner: Mapping[str, Histogram]) -> None:

@@ -1,133 +1,43 @@
 """Puts QuantizeLinear and DequantizeLinear around the products of a float model."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from camshaft.builder.observing import copy_of, from_data
-from camshaft.operators.naming import name_of, qualified
+from camshaft.builder.int8.products import Product, never_negative, products, shortcuts
+from camshaft.builder.int8.smoothing import channel_axis, depth_axis
+from camshaft.builder.observing import copy_of
+from camshaft.operators.naming import name_of
 from camshaft.readers import Model
-
-SHALLOWEST = 8  # channels, or terms of a convolution that reads an image; a thinner layer gains nothing
-NEVER_NEGATIVE = frozenset({"Relu", "Sigmoid", "HardSigmoid", "Softmax", "Softplus", "Abs", "Exp"})
-KEEP_SIGN = frozenset({
-    "MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool", "ReduceMean", "ReduceMax", "Upsample", "Identity",
-    "Dropout", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Split", "Gather", "DepthToSpace",
-})  # fmt: skip
-
-
-@dataclass(frozen=True)
-class Product:
-    node: ir.Node
-    weights: np.ndarray
-    axis: int  # of the weights, that the result's channels run along
-
-    @property
-    def x(self) -> ir.Value:
-        assert self.node.inputs[0]
-        return self.node.inputs[0]
-
-
-def products(model: Model) -> dict[str, Product]:
-    """Those that integer kernels can do, by name."""
-    variable, found = set(from_data(model)), {}
-    for node in model.ir.graph:
-        kind, groups = qualified(node), node.attributes.get_int("group", 1)
-        if kind not in ("Conv", "ConvTranspose", "MatMul", "Gemm") or node.inputs[0] not in variable:
-            continue
-        weights = _constant(model, node.inputs[1])
-        if weights is None or weights.dtype != np.float32 or not weights.size or not np.isfinite(weights).all():
-            continue
-        if kind == "ConvTranspose" and (groups > 1 or set(node.attributes.get_ints("dilations", [1])) != {1}):
-            continue
-        axis = 0 if kind == "Conv" or node.attributes.get_int("transB") else 1
-        is_matrix = weights.ndim == 2 or kind != "MatMul"
-        depth = weights.shape[1 - axis] if is_matrix else 0
-        is_stem = kind == "Conv" and groups == 1 and weights[0].size >= SHALLOWEST and weights.shape[-1] > 1
-        if depth >= SHALLOWEST or is_stem or (depth == 1 and groups >= SHALLOWEST):
-            found[name_of(node)] = Product(node, weights, axis)
-    return found
-
-
-def _constant(model: Model, value: ir.Value | None) -> np.ndarray | None:
-    """Exporters leave some weights behind an Identity or a Transpose."""
-    if value is None:
-        return None
-    if (tensor := ir.convenience.get_const_tensor(value)) is not None:
-        return model.array(tensor)
-    node = value.producer()
-    array = _constant(model, node.inputs[0]) if node and node.op_type in ("Identity", "Transpose") else None
-    return (
-        array.transpose(node.attributes.get_ints("perm"))
-        if array is not None and node and node.op_type == "Transpose"
-        else array
-    )
-
-
-def needed_tensors(model: Model) -> set[str]:
-    found = products(model).values()
-    return {
-        str(value.name) for value in [*(product.x for product in found), *_shortcuts(model, [p.node for p in found])]
-    }
-
-
-def _shortcuts(model: Model, nodes: Collection[ir.Node]) -> list[ir.Value]:
-    """Where two convolutions are added, the deeper takes the sum into its epilogue. The other has to store its own."""
-    depths: dict[ir.Value | None, int] = {}
-    results, found = {node.outputs[0] for node in nodes if node.op_type == "Conv"}, []
-    for node in model.ir.graph:
-        depths.update(dict.fromkeys(node.outputs, 1 + max((depths.get(value, 0) for value in node.inputs), default=0)))
-        own = [value for value in node.inputs if value in results and value and len(value.uses()) == 1]
-        if node.op_type == "BatchNormalization" and own:
-            results.add(node.outputs[0])
-        elif node.op_type == "Add" and len(own) == 2:
-            found.append(min(own, key=depths.__getitem__))
-    return found
-
-
-def _never_negative(model: Model) -> set[ir.Value]:
-    """Found from the graph, since a calibration cache holds no signs."""
-    found = set[ir.Value]()
-    for node in model.ir.graph:
-        kind = qualified(node)
-        if kind == "Clip":
-            low = _constant(model, node.inputs[1]) if len(node.inputs) > 1 else node.attributes.get_float("min")
-            holds = low is not None and bool(np.all(low >= 0))
-        elif kind in ("Concat", "Add", "Mul", "Sum", "Max"):
-            holds = found.issuperset(node.inputs)
-        else:
-            keeps = kind in KEEP_SIGN or (kind == "Resize" and node.attributes.get_string("mode") != "cubic")
-            keeps = keeps or (kind == "Pad" and not any(node.inputs[2:3]) and not node.attributes.get_float("value"))
-            holds = kind in NEVER_NEGATIVE or (keeps and node.inputs[0] in found)
-        found.update(node.outputs if holds else ())
-    return found
 
 
 def quantized(
-    model: Model, scales: Mapping[str, float], floats: Collection[str] = (), symmetric: bool = False
-) -> Model:
+    model: Model, scales: Mapping[str, float], floats: Collection[str] = (), symmetric: bool = False,
+    gains: Mapping[str, Sequence[float]] | None = None,
+) -> Model:  # fmt: skip
     """A copy. The products that `floats` names stay as they are, and so do those whose input has no range.
 
     What cannot be negative gets all 256 steps, unless the model must be `symmetric`, as TensorRT demands.
     """
     model = copy_of(model)
-    chosen = [p for name, p in products(model).items() if name not in floats and scales.get(str(p.x.name))]
-    writer, unsigned = _Writer(model), set() if symmetric else _never_negative(model)
-    nodes = {product.node for product in chosen}
-    shared = {p.x for p in chosen if p.node.op_type.startswith("Conv")} | {*_shortcuts(model, nodes)}
-    for value in dict.fromkeys([*(product.x for product in chosen), *_shortcuts(model, nodes)]):
-        if scale := scales.get(str(value.name)):
-            # An image that all read as bytes is stored only as bytes. A transformer's residual stream needs its floats.
-            uses = [
-                (node, at)
-                for node, at in value.uses()
-                if node in nodes or (value in shared and node.graph is model.ir.graph and name_of(node) not in floats)
-            ]
-            writer.round(value, uses, *((scale * 127 / 255, np.uint8(0)) if value in unsigned else (scale, np.int8(0))))
-    for product in chosen:
+    chosen = {p.node: p for name, p in products(model).items() if name not in floats and scales.get(str(p.x.name))}
+    writer, unsigned = _Writer(model), set() if symmetric else never_negative(model)
+    images = {p.x for p in chosen.values() if channel_axis(p) == 1} | {*shortcuts(model, chosen)}
+    for value in dict.fromkeys([*(product.x for product in chosen.values()), *shortcuts(model, chosen)]):
+        if not (scale := scales.get(str(value.name))):
+            continue
+        grid = (scale * 127 / 255, np.uint8(0)) if value in unsigned else (scale, np.int8(0))
+        readers = [chosen[node] for node in value.consumers() if node in chosen]
+        if gains and value.name in gains:
+            value = writer.amplify(value, readers, np.array(gains[str(value.name)], "f4"))
+            chosen |= {product.node: product for product in readers}
+        # An image that all read as bytes is stored only as bytes. A transformer's residual stream needs its floats.
+        shares = [node for node in value.consumers() if node.graph is model.ir.graph and name_of(node) not in floats]
+        writer.round(value, shares if value in images else [product.node for product in readers], *grid)
+    for product in chosen.values():
         writer.store(product)
     model.ir.graph.sort()
     RemoveUnusedNodesPass()(model.ir)
@@ -148,8 +58,8 @@ class _Writer:
         return name
 
     def _add(self, op_type: str, name: str, *inputs: ir.Value, **attributes: int) -> ir.Value:
-        name = self._fresh(name)
-        self._graph.append(node := ir.node(op_type, inputs, attributes, domain=self._domain, name=name))
+        name, domain = self._fresh(name), self._domain if op_type.endswith("Linear") else ""
+        self._graph.append(node := ir.node(op_type, inputs, attributes, domain=domain, name=name))
         node.outputs[0].name = name
         return node.outputs[0]
 
@@ -161,23 +71,56 @@ class _Writer:
             self._graph.register_initializer(values[-1])
         return values
 
-    def round(self, value: ir.Value, uses: list[tuple[ir.Node, int]], scale: float, zero: np.generic) -> None:
-        grid = self._constants(value.name, scale=np.float32(scale), zero=zero)
+    def amplify(self, value: ir.Value, readers: list[Product], gains: np.ndarray) -> ir.Value:
+        """Gives the `readers` weights that undo the gains. These go ahead of a MaxPool, so that it works on bytes."""
+        name, first, pool = value.name, readers[0], value.producer()
+        (factors,) = self._constants(name, gains=gains.reshape(-1, *[1] * (first.weights.ndim - 2)))
+        if pool and pool.op_type == "MaxPool" and len(readers) == len(value.uses()) and not value.is_graph_output():
+            assert pool.inputs[0]
+            pool.replace_input_with(0, self._add("Mul", f"{name}/amplified", pool.inputs[0], factors))
+            value.name = self._fresh(f"{name}/pooled")
+        else:
+            value = self._add("Mul", f"{name}/amplified", value, factors)
+        for at, product in enumerate(readers):
+            shape = [-1 if axis == depth_axis(product) else 1 for axis in range(product.weights.ndim)]
+            readers[at] = dataclasses.replace(product, weights=product.weights / gains.reshape(shape))
+            product.node.replace_input_with(0, value)
+        return value
+
+    def round(self, value: ir.Value, readers: Collection[ir.Node], scale: float, zero: np.generic) -> None:
+        uses, grid = list(value.uses()), self._constants(value.name, scale=np.float32(scale), zero=zero)
         steps = self._add("QuantizeLinear", f"{value.name}/quantized", value, *grid)
         rounded = self._add("DequantizeLinear", f"{value.name}/dequantized", steps, *grid)
         for node, at in uses:
-            node.replace_input_with(at, rounded)
+            if node in readers:
+                node.replace_input_with(at, rounded)
 
     def store(self, product: Product) -> None:
         """Each channel of the result has a scale of its own."""
         rows = np.moveaxis(product.weights, product.axis, 0)
-        flat = rows.reshape(len(rows), -1)
-        scale = np.maximum(np.abs(flat).max(1) / np.float32(127), np.float32(1e-30))
-        steps = np.moveaxis(np.rint(flat / scale[:, None]).astype("i1").reshape(rows.shape), 0, product.axis)
+        filters = rows.reshape(*rows.shape[:2], -1)
+        scale = np.maximum(np.abs(filters).max((1, 2)) / np.float32(127), np.float32(1e-30))
+        steps = np.moveaxis(rounded_weights(filters / scale[:, None, None]).reshape(rows.shape), 0, product.axis)
         name = f"{name_of(product.node)}/weights"
         parts = self._constants(name, steps=np.ascontiguousarray(steps), scale=scale, zero=np.zeros(len(rows), "i1"))
         product.node.replace_input_with(1, self._add("DequantizeLinear", name, *parts, axis=product.axis))
 
 
-def is_quantized(model: Model) -> bool:
-    return any(node.op_type.startswith(("QuantizeLinear", "QLinear", "QGemm")) for node in model.ir.graph.all_nodes())
+def rounded_weights(exact: np.ndarray) -> np.ndarray:
+    """Of [channel, depth, tap], such that the errors cancel over each filter's taps and over each channel.
+
+    Neighbouring inputs are alike and seldom average 0, so errors that lean one way add up.
+    """
+    steps = np.rint(exact)
+    for shape in [exact.shape] * (exact.shape[2] > 1) + [(len(exact), -1)]:
+        steps, errors = steps.reshape(shape), steps.reshape(shape) - exact.reshape(shape)
+        surplus = np.rint(errors.sum(-1, keepdims=True))
+        leaning = errors * np.sign(surplus)
+        least = np.take_along_axis(np.sort(leaning), (-np.abs(surplus)).astype(int), -1)  # of those that turn back
+        steps = steps - np.sign(surplus) * _first(leaning >= least, np.abs(surplus))
+    return np.clip(steps, -127, 127).astype("i1").reshape(exact.shape)
+
+
+def _first(marked: np.ndarray, count: np.ndarray) -> np.ndarray:
+    """Equal errors may mark more than are wanted."""
+    return marked & (np.cumsum(marked, -1, "i4") <= count)

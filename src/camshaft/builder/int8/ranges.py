@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from camshaft.builder.int8.calibration import calibrate
-from camshaft.builder.int8.qdq import is_quantized, needed_tensors
+from camshaft.builder.int8.products import is_quantized, needed_tensors
 from camshaft.builder.progress import Progress
 from camshaft.errors import OptionError
 from camshaft.readers import Model
@@ -38,4 +38,6 @@ def ranges_for(
             f"the calibration has no range for {min(needed)!r} or any other tensor that {model.source.name} multiplies,"
             " so it is of another model; calibrate again"
         )
-    return Calibration({name: scale for name, scale in given.scales.items() if name in needed}, given.examples)
+    return Calibration(
+        {name: scale for name, scale in given.scales.items() if name in needed}, given.gains, given.examples
+    )

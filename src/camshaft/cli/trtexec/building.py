@@ -4,7 +4,7 @@ import dataclasses
 import time
 
 from camshaft import api
-from camshaft.builder.int8.qdq import is_quantized
+from camshaft.builder.int8.products import is_quantized
 from camshaft.builder.options import PRECISIONS
 from camshaft.cli.trtexec.dla import place
 from camshaft.cli.trtexec.log import Log

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from camshaft.builder.int8.accuracy import accuracy_of
-from camshaft.builder.int8.qdq import is_quantized, quantized
+from camshaft.builder.int8.products import is_quantized
+from camshaft.builder.int8.qdq import quantized
 from camshaft.builder.int8.ranges import ranges_for
 from camshaft.builder.progress import Progress
 from camshaft.errors import UnsupportedError
