@@ -102,8 +102,15 @@ def test_an_open_input_takes_its_shape_from_a_numpy_file_or_a_warning(trtexec):
     _, log = trtexec("--onnx=net.onnx --loadInputs=*:image.npy --dumpRawBindingsToFile")
     wanted = reference(small_network(), images(2))["scores"]
     np.testing.assert_allclose(np.fromfile("scores.output.2.10.fp32.raw", "f4"), wanted.ravel(), atol=1e-4)
-    assert "No shape was given" not in log
+    assert "No shape was given" not in log and "ONNX Runtime on given inputs" in log
     assert "No shape was given for the open input 'image', so it runs at 1x8x6x6" in trtexec("--onnx=net.onnx")[1]
+
+
+def test_an_open_size_is_1_if_a_raw_file_says_so(trtexec):
+    onnx.save(model("y = Neg(x)", {"x": ["N", "T"]}), "open.onnx")
+    np.float32([2]).tofile("x.bin")
+    assert trtexec("--onnx=open.onnx --loadInputs=x:x.bin --exportOutput=out.json")[0] == 0
+    assert output().tolist() == [[-2]]
 
 
 def test_made_up_integers_are_valid_indices(trtexec):
@@ -127,9 +134,6 @@ def test_references_are_checked_pair_by_pair(trtexec):
 def test_formats_change_the_types_of_inputs_and_outputs(trtexec):
     ids = np.array([2, 0])
     onnx.save(model("y = Gather(x, ids)", {"x": [3], "ids": ids}), "pick.onnx")
-    proto = onnx.shape_inference.infer_shapes(onnx.load("pick.onnx"))
-    proto.graph.output[0].type.tensor_type.elem_type = onnx.TensorProto.FLOAT
-    onnx.save(proto, "pick.onnx")
     line = "--onnx=pick.onnx --outputIOFormats=fp16:chw --saveEngine=pick.plan --inputIOFormats="
     assert trtexec(line + "fp16:chw16+chw,int32:chw")[0] == 0
     y = camshaft.load("pick.plan").run({"x": np.float16([1, 2, 3]), "ids": ids.astype("i4")})["y"]

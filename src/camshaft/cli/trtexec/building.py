@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+from typing import Any
 
 from camshaft import api
 from camshaft.builder.int8.products import is_quantized
@@ -9,13 +10,17 @@ from camshaft.builder.options import PRECISIONS
 from camshaft.cli.trtexec.dla import place
 from camshaft.cli.trtexec.log import Log
 from camshaft.cli.trtexec.request import Request
-from camshaft.cli.trtexec.shapes import as_glob, matched, ranges_to_build
+from camshaft.cli.trtexec.shapes import Declared, as_glob, matched, ranges_to_build
 from camshaft.cli.trtexec.values import WrongCall
 from camshaft.errors import CamshaftError, OptionError
+from camshaft.graph.indexing import concrete, is_static
+from camshaft.operators.inputs import declare_inputs
 from camshaft.operators.naming import name_of
 from camshaft.readers import Model, Reading, read_model, reread
 from camshaft.runtime.device import open_device
 from camshaft.runtime.engine import Engine
+from camshaft.runtime.program import TensorInfo
+from camshaft.tools.trtexec.bindings import Arrays, read_input
 from camshaft.tools.trtexec.io_types import apply_formats
 
 EFFORTS = (0, 1, 1, 2, 3, 3)  # by optimisation level
@@ -51,6 +56,7 @@ def _build(request: Request, device: str, log: Log) -> Engine:
     declared = {str(x.name): tuple(_size(size) for size in x.shape or ()) for x in model.inputs}
     ranges = ranges_to_build(request, declared)
     shapes = {name: three if len(set(three)) > 1 else three[0] for name, three in ranges.items()}
+    real_inputs = _real_inputs(request, model, declared, shapes)
     precision = _precision(request, model, device != "cpu", log)
     precisions = _layer_precisions(request, log)
     names = {name_of(node) for node in model.ir.graph.all_nodes()}
@@ -78,6 +84,7 @@ def _build(request: Request, device: str, log: Log) -> Engine:
         layer_precisions={as_glob(x): precisions[x] for x in sorted(precisions, key=lambda name: "*" not in name)},
         cpu_layers=[as_glob(name) for name, where in place_of.items() if where == "CPU"],
         effort=effort,
+        verify=real_inputs or True,
         workspace=workspace,
         timing_cache=request.timing_cache,
         progress=log,
@@ -94,6 +101,21 @@ def _read(request: Request) -> Model:
     if apply_formats(model, request.input_formats, request.output_formats) or request.outputs:
         model.store()
     return model
+
+
+def _real_inputs(request: Request, model: Model, declared: Declared, shapes: dict[str, Any]) -> Arrays | None:
+    """To verify on, if files give them all. A file that does not fit also fails now, before the build."""
+    if request.skip_inference or not request.inputs:
+        return None
+    files = matched(request.inputs[min(request.inputs)], declared, "--loadInputs")
+    asked, arrays = matched(request.shapes, declared, "--shapes"), {}
+    for name, tensor in declare_inputs(model.inputs, shapes).tensors.items():
+        shape = asked.get(name, concrete(tensor.shape) if is_static(tensor.shape) else None)
+        array = read_input(files[name], TensorInfo(name, tensor.dtype, ()), shape) if name in files else None
+        if array is None:
+            return None
+        arrays[name] = array
+    return arrays
 
 
 def _size(declared: object) -> int | None:

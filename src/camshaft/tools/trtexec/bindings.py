@@ -12,6 +12,7 @@ from camshaft.graph.indexing import concrete
 from camshaft.runtime.engine import Engine
 from camshaft.runtime.files import atomic_output
 from camshaft.runtime.program import TensorInfo, sizes_in
+from camshaft.runtime.segment import Sizes
 from camshaft.tools.inputs import ImageRecipe, read_inputs
 
 Arrays = dict[str, np.ndarray]
@@ -27,33 +28,52 @@ def type_text(dtype: np.dtype) -> str:
     return dtype.name.replace("float", "fp")
 
 
+def read_input(path: Path, info: TensorInfo, shape: tuple[int, ...] | None) -> np.ndarray | None:
+    """None for a raw file without a shape."""
+    if not _is_numpy(path):
+        return None if shape is None else _read_raw(path, info, shape)
+    array = _read_numpy(path, info)
+    if shape not in (None, array.shape):
+        held, asked = dimensions_text(array.shape), dimensions_text(shape or ())
+        raise InputError(f"{path} holds a tensor of {held}, but the shape of {info.name!r} is {asked}")
+    return array
+
+
 def first_run(engine: Engine, shapes: Shapes, files: Mapping[str, Path]) -> tuple[Arrays, Arrays]:
-    """Inputs that the model accepts, and its outputs for them. What no file gives is made up."""
+    """Inputs that the model accepts, and its outputs for them. What no file gives is made up.
+
+    A size that is not given is the one that the engine was tuned for, or failing that 1, as in trtexec.
+    """
+    usual, problems = dict(enumerate(engine.program.usual)), []
+    for guess in [usual, dict.fromkeys(usual, 1)]:
+        try:
+            return _run_at(engine, guess, shapes, files)
+        except InputError as error:
+            problems.append(error)
+    raise problems[0]
+
+
+def _run_at(engine: Engine, guess: Sizes, shapes: Shapes, files: Mapping[str, Path]) -> tuple[Arrays, Arrays]:
     infos = {info.name: info for info in engine.inputs}
-    loaded = {name: _read_numpy(path, infos[name]) for name, path in files.items() if _is_numpy(path)}
-    for name, array in loaded.items():
-        if shapes.get(name, array.shape) != array.shape:
-            held, asked = dimensions_text(array.shape), dimensions_text(shapes[name])
-            raise InputError(f"{files[name]} holds a tensor of {held}, but the shape given for {name!r} is {asked}")
-    blanks = _blanks(engine, {**shapes, **{name: array.shape for name, array in loaded.items()}})
-    loaded |= {name: _read_raw(path, name, blanks[name]) for name, path in files.items() if name not in loaded}
+    read = {name: read_input(path, infos[name], shapes.get(name)) for name, path in files.items()}
+    loaded = {name: array for name, array in read.items() if array is not None}
+    blanks = _blanks(engine, guess, {**shapes, **{name: array.shape for name, array in loaded.items()}})
+    loaded |= {name: _read_raw(files[name], infos[name], blanks[name].shape) for name in read.keys() - loaded}
     engine.accept(blanks | loaded)
-    missing = {name: blank for name, blank in blanks.items() if name not in loaded}
-    problems = []
+    missing, problems = {name: blank for name, blank in blanks.items() if name not in loaded}, []
     for made_up in _attempts(missing):
         inputs = blanks | loaded | made_up
         try:
             return inputs, engine.run(inputs)
         except InputError as error:
             problems.append(str(error))
-    raise InputError(problems[0] + ". Made-up inputs may not suit the model: give --loadInputs" * bool(missing))
+    raise InputError(problems[0] + ". Made-up inputs may not suit it: give --shapes or --loadInputs" * bool(missing))
 
 
-def _blanks(engine: Engine, shapes: Shapes) -> Arrays:
-    """Arrays of the right types and shapes that take no memory. A size that is not given is the usual one."""
+def _blanks(engine: Engine, guess: Sizes, shapes: Shapes) -> Arrays:
+    """Arrays of the right types and shapes that take no memory."""
     ports = {port.name: port for port in engine.program.inputs}
-    sizes = dict(enumerate(engine.program.usual)) | sizes_in({name: x.shape for name, x in ports.items()}, shapes)
-    blanks = {}
+    sizes, blanks = guess | sizes_in({name: port.shape for name, port in ports.items()}, shapes), {}
     for name, port in ports.items():
         shape = shapes[name] if name in shapes else concrete(port.shape, sizes)
         engine.device.check_fits(math.prod(max(size, 1) for size in shape), port.dtype.itemsize)
@@ -79,9 +99,8 @@ def _attempts(blanks: Arrays) -> Iterator[Arrays]:
 
 def read_like(path: Path, name: str, like: np.ndarray) -> np.ndarray:
     """A reference for an output."""
-    if not _is_numpy(path):
-        return _read_raw(path, name, like)
-    array = _read_numpy(path, TensorInfo(name, like.dtype, like.shape))
+    info = TensorInfo(name, like.dtype, like.shape)
+    array = _read_numpy(path, info) if _is_numpy(path) else _read_raw(path, info, like.shape)
     if array.shape != like.shape or array.dtype.kind not in "biuf":
         held, wanted = (f"{type_text(x.dtype)} {dimensions_text(x.shape)}" for x in (array, like))
         raise InputError(f"{path} holds {held}, but {name!r} is {wanted}; give a reference for these inputs")
@@ -100,22 +119,21 @@ def _read_numpy(path: Path, info: TensorInfo) -> np.ndarray:
     return read_inputs([f"{info.name}={path}"], [info], ImageRecipe())[info.name]
 
 
-def _read_raw(path: Path, name: str, like: np.ndarray) -> np.ndarray:
-    size = path.stat().st_size
-    if size == like.nbytes:
-        array = np.fromfile(path, np.uint8 if like.dtype == bool else like.dtype)
-        return array.astype(like.dtype, copy=False).reshape(like.shape)
-    tensor = f"{type_text(like.dtype)} {dimensions_text(like.shape)}"
-    raise InputError(f"{path} has {size:,} bytes, but {name!r} is {tensor}, or {like.nbytes:,}; {_hint(size, like)}")
+def _read_raw(path: Path, info: TensorInfo, shape: tuple[int, ...]) -> np.ndarray:
+    size, dtype = path.stat().st_size, info.dtype
+    if size == (wanted := math.prod(shape) * dtype.itemsize):
+        return np.fromfile(path, np.uint8 if dtype.kind == "b" else dtype).astype(dtype, copy=False).reshape(shape)
+    tensor = f"{info.name!r} is {type_text(dtype)} {dimensions_text(shape)}"
+    raise InputError(f"{path} has {size:,} bytes, but {tensor}, or {wanted:,}; {_hint(size, dtype, shape)}")
 
 
-def _hint(size: int, like: np.ndarray) -> str:
-    guesses = []
-    if like.size and size % like.size == 0 and (width := size // like.size) in (1, 2, 4, 8):
-        kind = "uint8" if width == 1 else f"{'float' if like.dtype.kind == 'f' else 'int'}{8 * width}"
-        guesses.append(f"{kind} values, which need converting to {like.dtype}")
-    if like.size and like.ndim and size and size % like[0].nbytes == 0:
-        guesses.append(f"a first dimension of {size // like[0].nbytes}, which needs --shapes")
+def _hint(size: int, dtype: np.dtype, shape: tuple[int, ...]) -> str:
+    count, row, guesses = math.prod(shape), math.prod(shape[1:]) * dtype.itemsize, []
+    if count and size % count == 0 and (width := size // count) in (1, 2, 4, 8):
+        kind = "uint8" if width == 1 else f"{'float' if dtype.kind == 'f' else 'int'}{8 * width}"
+        guesses.append(f"{kind} values, which need converting to {dtype}")
+    if count and shape and size and size % row == 0:
+        guesses.append(f"a first dimension of {size // row}, which needs --shapes")
     return f"it may hold {', or '.join(guesses)}" if guesses else "a raw file is the values alone, or give a .npy file"
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import onnx_ir as ir
-from onnx_ir.passes.common import NameFixPass
+from onnx_ir.passes.common import NameFixPass, ShapeInferencePass
 
 from camshaft.errors import OptionError
 from camshaft.readers import Model
@@ -16,6 +16,8 @@ TYPES = {"fp32": "FLOAT", "fp16": "FLOAT16", "fp64": "DOUBLE", "bf16": "BFLOAT16
 def apply_formats(model: Model, of_inputs: Sequence[Format], of_outputs: Sequence[Format]) -> bool:
     """Whether the model changed."""
     graph = model.ir.graph
+    if of_outputs and any(value.dtype is None for value in graph.outputs):  # as after a cut
+        ShapeInferencePass(check_type=False, strict_mode=False)(model.ir)
     inputs = _casts(model.inputs, of_inputs, "--inputIOFormats")
     outputs = _casts(list(graph.outputs), of_outputs, "--outputIOFormats")
     for inner, dtype in inputs.items():
