@@ -9,7 +9,10 @@ draws every weight, measures the statistics of each normalisation, and keeps the
 """
 
 import argparse
+import functools
 import sys
+import timeit
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -103,6 +106,71 @@ def check(model, device):
     return error <= TOLERANCE
 
 
+def resnet_twin(keras_file):
+    """The same network as PyTorch's exporter would write it: padded windows, and normalisation folded away."""
+    import h5py
+    from onnx import TensorProto, helper, numpy_helper
+
+    nodes, constants = [], []
+
+    def add(op_type, *inputs, **attributes):
+        names = [x if isinstance(x, str) else f"constant{len(constants) + at}" for at, x in enumerate(inputs)]
+        constants.extend(
+            None if isinstance(x, str) else numpy_helper.from_array(x, name)
+            for x, name in zip(inputs, names, strict=True)
+        )
+        nodes.append(helper.make_node(op_type, names, [f"node{len(nodes)}"], **attributes))
+        return nodes[-1].output[0]
+
+    def stored(layer):
+        group = file["model_weights"][layer]
+        return [group[name][()] for name in group.attrs["weight_names"]]
+
+    def conv(x, name, stride=1):
+        (kernel, bias), (gamma, beta, mean, variance) = stored(f"{name}_conv"), stored(f"{name}_bn")
+        scale = gamma / np.sqrt(variance + np.float32(1.001e-5))
+        folded = (kernel * scale).transpose(3, 2, 0, 1), (bias - mean) * scale + beta
+        return add("Conv", x, *folded, strides=[stride] * 2, pads=[len(kernel) // 2] * 4)
+
+    with h5py.File(keras_file) as file:
+        x = add("Relu", conv(add("Transpose", "image", perm=[0, 3, 1, 2]), "conv1", 2))
+        x = add("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
+        for stage, blocks in enumerate([3, 4, 6, 3], 2):
+            for block in range(1, blocks + 1):
+                name, stride = f"conv{stage}_block{block}", 2 if block == 1 and stage > 2 else 1
+                shortcut = conv(x, f"{name}_0", stride) if block == 1 else x
+                y = add("Relu", conv(add("Relu", conv(x, f"{name}_1", stride)), f"{name}_2"))
+                x = add("Relu", add("Add", shortcut, conv(y, f"{name}_3")))
+        logits = add("Gemm", add("Flatten", add("GlobalAveragePool", x)), *stored("predictions"))
+    image = helper.make_tensor_value_info("image", TensorProto.FLOAT, ["batch", 224, 224, 3])
+    result = helper.make_tensor_value_info(logits, TensorProto.FLOAT, ["batch", 1000])
+    graph = helper.make_graph(nodes, "resnet50", [image], [result], [x for x in constants if x is not None])
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=10)
+
+
+def twin(folder, device, timed):
+    """Both engines must agree, and have layers of the same kinds and shapes."""
+    import camshaft
+
+    feed = {"image": np.load(folder / "inputs.npz")["image"][:1]}
+    options = {"device": device, "shapes": {"image": feed["image"].shape}, "effort": 2 * timed, "verify": False}
+    models = {"Keras": folder / "model.h5", "ONNX": resnet_twin(folder / "model.h5")}
+    engines = {name: camshaft.build(model, **options) for name, model in models.items()}
+    layers = [
+        Counter((x.kind, tuple(sorted(n for n in x.shape if n > 1))) for x in engine.report.layers)
+        for engine in engines.values()
+    ]
+    error = difference(*(next(iter(engine.run(feed).values())) for engine in engines.values()))
+    print(f"layers: {layers[0].total()} and {layers[1].total()}; outputs differ by {error:.1e}")
+    print(f"only from Keras: {dict(layers[0] - layers[1])}; only from ONNX: {dict(layers[1] - layers[0])}")
+    seconds = {name: [] for name in engines}
+    for name in list(engines) * 100 * timed:  # in turns, so that both meet the same noise
+        seconds[name].append(timeit.timeit(functools.partial(engines[name].run, feed), number=1))
+    for name in seconds if timed else ():
+        print(f"{name:6}{1e3 * np.median(seconds[name]):8.3f} ms")
+    return layers[0] == layers[1] and error <= TOLERANCE
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("job", choices=["save", "check", "twin"])
@@ -117,6 +185,8 @@ def main():
         for name in args.names:
             save(args.folder / name, name, args.keras)
         return True
+    if args.job == "twin":
+        return twin(args.folder / "ResNet50", args.device, args.time)
     models = [args.folder / name / file for name in args.names for file in args.files]
     results = [check(model, args.device) for model in models if model.exists()]
     print(f"{sum(results)} of {len(results)} within {TOLERANCE}")

@@ -20,11 +20,6 @@ from camshaft.readers.keras.origin import Origin
 CONFIG, METADATA, WEIGHTS = "config.json", "metadata.json", "model.weights.h5"
 LARGEST_CONFIG = 256 << 20
 ZIP_FAULTS = zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError
-# What only the configs of one generation hold, for those that carry no version.
-SIGNS = {
-    "3.0": r'"(batch_shape|__keras_tensor__|DTypePolicy)"',
-    "1.2": r'"(W_regularizer|nb_filter|border_mode|inner_init|input_dtype)"',
-}
 JSON_SIGNS = r'\s*[{\[].*"(class_name|layers|keras_version)"'
 HEAD = 1 << 16
 
@@ -72,12 +67,10 @@ def open_saved(path: Path, weights: Path | None = None) -> Iterator[Saved]:
             text = parts[CONFIG].decode(json.detect_encoding(parts[CONFIG]))
             config, facts = json.loads(text), json.loads(parts.get(METADATA, b"{}"))
             facts = {**(config if isinstance(config, dict) else {}), **facts}
-            sign = next((version for version, pattern in SIGNS.items() if re.search(pattern, text)), None)
-            version = facts.get("keras_version") or sign or "2.4"
             backend = stored.backend(guess='"th"' in text) if stored else ""
-            origin = Origin.of(version, backend)
+            origin = Origin.of(facts.get("keras_version"), backend, text)
             if origin.major > 3:
-                raise ModelError(f"{path} is from Keras {version}, and this camshaft reads up to Keras 3; upgrade it")
+                raise ModelError(f"{path} is from Keras {origin.major}, which this camshaft cannot read; upgrade it")
         yield Saved(container, config, origin, stored)
 
 

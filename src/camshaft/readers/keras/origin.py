@@ -3,18 +3,35 @@
 import re
 from dataclasses import dataclass
 
+# What only the configs of one generation hold, for those that carry no version.
+SIGNS = {
+    "3.15": r'"(batch_shape|__keras_tensor__|DTypePolicy)"',
+    "1.2": r'"(W_regularizer|nb_filter|border_mode|inner_init|input_dtype)"',
+    "2.4": "",
+}
+
 
 @dataclass(frozen=True)
 class Origin:
     version: tuple[int, ...]
     is_standalone: bool  # the Keras of several back ends, which ended with 2.3, as opposed to tf.keras and Keras 3
-    is_theano: bool = False
+    is_theano: bool
+    resizes_as_tensorflow_1: bool  # which aligns the first pixels of an image, not its edges
 
     @classmethod
-    def of(cls, version: str, backend: str = "") -> "Origin":
-        numbers = tuple(int(part) for part in re.findall(r"\d{1,4}", version)[:3])
-        return cls(numbers, numbers < (2, 4) and "tf" not in version, backend == "theano")
+    def of(cls, recorded: str | None, backend: str, config: str) -> "Origin":
+        name = recorded or next(version for version, sign in SIGNS.items() if re.search(sign, config))
+        version = tuple(int(part) for part in re.findall(r"\d{1,4}", name)[:3])
+        is_standalone = version < (2, 4) and "tf" not in name
+        # Every tf.keras from TensorFlow 1.13 to 2.1 has this version. Inputs could be ragged from 1.15 on.
+        is_early_tf_keras = name == "2.2.4-tf" and '"sparse"' in config and '"ragged"' not in config
+        return cls(version, is_standalone, backend == "theano", is_standalone or is_early_tf_keras)
 
     @property
     def major(self) -> int:
         return self.version[0]
+
+    @property
+    def passes_masks_along_time(self) -> bool:
+        """In Keras 3.16 alone, a mask ends at a recurrent or a time-distributed layer."""
+        return self.version[:2] != (3, 16)

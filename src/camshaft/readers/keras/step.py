@@ -101,6 +101,10 @@ class Step:
             self.masks[y] = mask
         return y
 
+    def masked_in_time(self, y: Value, mask: Value | None) -> Value:
+        self.masks.pop(y, None)
+        return self.masked(y, mask if self.origin.passes_masks_along_time else None)
+
     def activate(self, x: Value, activation: Any) -> Value:
         if "activation" in self.layer.parts:
             return self.call("activation", x)

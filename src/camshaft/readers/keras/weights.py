@@ -25,7 +25,8 @@ def assign_weights(model: Layer, file: Hdf5) -> None:
         for name in numbered:
             groups.setdefault(name.rpartition("/")[0], {})[name] = name
     else:
-        _Folders(file).assign(model, "")
+        _Folders(model, file).assign(model, "")
+        _share(model)
         return
     _assign_groups(model, {name: group for name, group in groups.items() if group}, file)
 
@@ -42,6 +43,10 @@ def _natural(name: str) -> list[tuple[int, str]]:
 
 def _has_weights(layer: Layer) -> bool:
     return any(weights_of(part) for part in layer.family())
+
+
+def _is_unknown(layer: Layer) -> bool:
+    return class_of(layer) is None and weights_of(layer) is None
 
 
 def _assign_groups(model: Layer, groups: dict[str, dict[str, str]], file: Hdf5) -> None:
@@ -68,30 +73,31 @@ def _assign_groups(model: Layer, groups: dict[str, dict[str, str]], file: Hdf5) 
 def _is_custom(layer: Layer, groups: dict[str, dict[str, str]]) -> bool:
     """Whether a layer of an unknown class seems to have weights: Keras names layers after their classes."""
     stem = snake_case(layer.kind)
-    return weights_of(layer) is None and any(name == layer.name or name.startswith(stem) for name in groups)
+    return _is_unknown(layer) and any(name == layer.name or name.startswith(stem) for name in groups)
 
 
-def _distinct(layer: Layer) -> dict[Layer, Layer]:
-    """A layer that two nested models share is written out in both, but its weights are stored once."""
+def _originals(layer: Layer) -> dict[Layer, Layer]:
+    """For each layer within, its first occurrence: one that two nested models share is written out in both."""
     firsts: dict[tuple[str, str], Layer] = {}
     in_models = {part for owner in layer.family() if owner.network for part in owner.parts.values()}
-    found = {}
+    found: dict[Layer, Layer] = {}
     for part in layer.family():
         first = firsts.setdefault((part.name, part.kind), part) if part in in_models else part
-        for copy, original in zip(part.family(), first.family(), strict=False) if first is not part else ():
-            found.setdefault(copy, original)
+        is_alike = [x.kind for x in part.family()] == [x.kind for x in first.family()]
+        if first is not part and is_alike:
+            found |= zip(part.family(), first.family(), strict=True)
         found.setdefault(part, part)
     return found
 
 
 def _share(layer: Layer) -> None:
-    for copy, original in _distinct(layer).items():
+    for copy, original in _originals(layer).items():
         copy.stored = copy.stored or original.stored
 
 
 def _by_names(layer: Layer, group: dict[str, str]) -> bool:
     """Most names hold their layer's. That also sorts out custom layers, and layers frozen after the model was made."""
-    owners = [part for part, original in _distinct(layer).items() if part is original and weights_of(part) != []]
+    owners = [part for part, original in _originals(layer).items() if part is original and weights_of(part) != []]
     named = {part.name: part for part in owners}
     found = collections.defaultdict(list)
     for dataset, name in group.items():
@@ -109,10 +115,10 @@ def _by_names(layer: Layer, group: dict[str, str]) -> bool:
 def _by_order(layer: Layer, datasets: list[str], file: Hdf5) -> None:
     """As Keras does: all that can be trained, and then the rest."""
     trained, rest = _ordered(layer)
-    distinct = _distinct(layer)
-    slots = [slot for slot in trained + rest if distinct[slot[0]] is slot[0]]
+    originals = _originals(layer)
+    slots = [slot for slot in trained + rest if originals[slot[0]] is slot[0]]
     slots = slots if len(slots) == len(datasets) else trained + rest  # namesakes need not be one layer
-    unknown = [part for part in layer.family() if class_of(part) is None and weights_of(part) is None]
+    unknown = [part for part in layer.family() if _is_unknown(part)]
     if len(unknown) == 1 and not slots:
         slots = [(unknown[0], at) for at in range(len(datasets))]
     if len(slots) != len(datasets):
@@ -138,35 +144,41 @@ def _ordered(layer: Layer) -> tuple[list[tuple[Layer, int]], list[tuple[Layer, i
 class _Folders:
     """The layout of .keras and .weights.h5, which mirrors the attributes of the layers."""
 
-    def __init__(self, file: Hdf5) -> None:
-        self.counts_twice = any(name.startswith(CHECKPOINT_LAYERS) for name in file.datasets)
+    def __init__(self, model: Layer, file: Hdf5) -> None:
         self.datasets = {_tidied(name): name for name in sorted(file.datasets, key=_natural)}
-        self.firsts: dict[tuple[str, str], Layer] = {}
+        self.originals = _originals(model)
+        self.filled: dict[str, dict[str, None]] = collections.defaultdict(dict)  # a model's folders for one class
+        for path in self.datasets:
+            for found in re.finditer(r"(?:^|(?<=/))(layers/[^/]+?)(_\d+)?(?=/)", path):
+                self.filled[path[: found.end(1)]][path[: found.end()]] = None
 
     def assign(self, layer: Layer, folder: str) -> None:
         names = weights_of(layer)
         if names is None:
-            inside = [path for path in self.datasets if path.startswith(folder)] if class_of(layer) is None else []
+            inside = [path for path in self.datasets if path.startswith(folder)] if _is_unknown(layer) else []
             inside.sort(key=lambda path: not path.startswith(f"{folder}vars/"))
         else:
             inside = list(_numbered(folder, names))
         layer.stored = [self.datasets[path] for path in inside if path in self.datasets]
-        for place, part in self._places(layer):
-            self.assign(part, f"{folder}{place}/")
-            first = self.firsts.setdefault((part.name, part.kind), part) if layer.network else part
-            if not any(each.stored for each in part.family()):  # it is shared with a model that came earlier
-                for copy, original in zip(part.family(), first.family(), strict=False):
-                    copy.stored = original.stored
+        places = {part: folder + place for place, part in layer.parts.items()}
+        for part, place in (places | self._matched(layer, folder) if layer.network else places).items():
+            if place:
+                self.assign(part, f"{place}/")
 
-    def _places(self, layer: Layer) -> Iterator[tuple[str, Layer]]:
-        if not (self.counts_twice and layer.network):
-            yield from layer.parts.items()
-            return
-        seen = collections.Counter[str]()  # a layer with weights was listed twice, and used up two numbers
-        for part in layer.parts.values():
-            name = snake_case(part.kind)
-            yield f"layers/{name}_{seen[name]}" if seen[name] else f"layers/{name}", part
-            seen[name] += 2 if _has_weights(part) or (weights_of(part) is None and class_of(part) is None) else 1
+    def _matched(self, model: Layer, folder: str) -> dict[Layer, str]:
+        """Releases number the folders of a class with different gaps, but always in the order of its layers."""
+        classes: dict[str, list[Layer]] = collections.defaultdict(list)
+        for part in model.parts.values():
+            classes[f"{folder}layers/{snake_case(part.kind)}"] += [] if part.is_operation else [part]
+        matched = {}
+        for stem, parts in classes.items():
+            owners = {part: [x for x in part.family() if weights_of(x) or _is_unknown(x)] for part in parts}
+            weighted = [part for part in parts if owners[part]]
+            unshared = [part for part in parts if any(self.originals[x] is x for x in owners[part])]
+            for chosen in (unshared, weighted):
+                if len(chosen) == len(self.filled[stem]):
+                    matched |= dict.fromkeys(parts, "") | dict(zip(chosen, self.filled[stem], strict=True))
+        return matched
 
 
 def _tidied(path: str) -> str:

@@ -135,7 +135,8 @@ class _Translator:
             case "STORE_DEREF" if code.cells[argument] not in code.free:
                 return [("store", code.cells[argument])]
             case "LOAD_GLOBAL" if python >= (3, 11):
-                return [("look_up", code.names[argument >> 1]), *null]
+                found = "look_up", code.names[argument >> 1]
+                return [found, *null] if python >= (3, 13) else [*null, found]
             case "LOAD_GLOBAL":
                 return [("look_up", code.names[argument])]
             case "LOAD_ATTR" if python >= (3, 12):
@@ -179,6 +180,8 @@ class _Translator:
                 return [("grow", "update", argument)]
             case ["unpack", "sequence"]:
                 return [("unpack", argument)]
+            case ["dup", "topx"] if argument <= 3:
+                return [("copy", argument)] * argument
             case ["copy" | "swap" as action]:
                 return [(action, argument)]
         return None

@@ -12,7 +12,7 @@ from typing import Any
 
 from camshaft.errors import UnsupportedError
 from camshaft.readers.keras.bytecode.instructions import NULL, Program, read_program
-from camshaft.readers.keras.bytecode.objects import Name, Objects
+from camshaft.readers.keras.bytecode.objects import INSTRUCTION_WORK, Name, Objects
 
 DEEPEST_CALL = 20
 BUILDERS: dict[str, Callable[[list[Any]], Any]] = {
@@ -92,7 +92,7 @@ class Frame:
     def run(self) -> Any:
         at = 0
         while at >= 0:
-            self.objects.spend(1)
+            self.objects.spend(INSTRUCTION_WORK)
             instructions, at = self.program.steps[at]
             for name, *operands in instructions:
                 if (target := getattr(self, name)(*operands)) is not None:

@@ -13,9 +13,10 @@ from camshaft.errors import UnsupportedError
 from camshaft.readers.emitter import Value
 from camshaft.readers.keras.functions import Library, plain
 from camshaft.readers.keras.functions.operands import ELEMENTS
+from camshaft.readers.keras.structure import flattened
 
-MOST_WORK = 500_000  # instructions followed, plus the items of the lists that they touch
-TENSOR_WORK = 50
+MOST_WORK = 1_000_000  # touching one item of a list is one step
+INSTRUCTION_WORK, TENSOR_WORK = 10, 200
 
 # An operator's meaning for plain values, and the function that it calls for tensors.
 OPERATORS: dict[str, tuple[Callable[..., Any], str]] = {
@@ -203,7 +204,7 @@ class Objects:
             if builtin is not None:
                 with np.errstate(all="ignore"):
                     return builtin(*args, **kwargs)
-            self.spend(TENSOR_WORK * (1 + sum(len(x) for x in args if isinstance(x, list | tuple))))
+            self.spend(TENSOR_WORK * (1 + sum(isinstance(x, Value) for x in flattened(args))))
             return self.library.call(function.path, args, kwargs)
         self.weighed([function, args, dict(kwargs)])
         if isinstance(function, np.dtype):

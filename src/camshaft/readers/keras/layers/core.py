@@ -128,7 +128,7 @@ def spectral_normalization(step: Step, x: Value, *, power_iterations: int = 1) -
 def time_distributed(step: Step, inputs: Any, *, mask: Value | None = None) -> Any:
     op, first = step.op, flattened(inputs)[0]
     if step.layer.parts["layer"].kind == "Dense":  # which takes any rank
-        return step.masked(step.call("layer", first), mask or step.masks.get(first))
+        return step.masked_in_time(step.call("layer", first), mask or step.masks.get(first))
 
     def fold(x: Value) -> Value:
         own = mask or step.masks.get(x)
@@ -140,7 +140,7 @@ def time_distributed(step: Step, inputs: Any, *, mask: Value | None = None) -> A
             outer = steps_out_of_batch(op, step.masks[y], first)
         elif outer is not None and outer.rank > 2:
             outer = any_of(op, outer, list(range(2, outer.rank)))
-        return step.masked(steps_out_of_batch(op, y, first), outer)
+        return step.masked_in_time(steps_out_of_batch(op, y, first), outer)
 
     return mapped(unfold, step.call("layer", mapped(fold, inputs)))
 

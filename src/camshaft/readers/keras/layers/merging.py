@@ -13,6 +13,7 @@ from camshaft.readers.keras.registry import layer
 from camshaft.readers.keras.step import Step
 
 OPERATORS = {"Add": "Add", "Average": "Add", "Subtract": "Sub", "Multiply": "Mul", "Maximum": "Max", "Minimum": "Min"}
+LENIENT_MASKS = (3, 4)  # from here on a step counts if any input has it, and before only if all do
 KERAS_1_MODES = {"sum": "Add", "ave": "Average", "mul": "Multiply", "max": "Maximum"}
 
 
@@ -27,7 +28,7 @@ def _merged(step: Step, kind: str, inputs: list[Any]) -> Value:
     rank = max(x.rank for x in parts)
     parts = [op.Unsqueeze(x, list(range(1, 1 + rank - x.rank))) if 0 < x.rank < rank else x for x in parts]
     known = [mask for mask in masks if mask is not None]
-    if step.origin.major < 3:
+    if step.origin.version < LENIENT_MASKS:
         mask = functools.reduce(op.And, known) if known else None
     else:
         mask = functools.reduce(op.Or, known) if len(known) == len(parts) else None
@@ -62,7 +63,7 @@ def concatenate(step: Step, inputs: list[Any], *, axis: int = -1) -> Value:
     if axis_of(axis, y.rank) < y.rank - 1:
         whole = [mask or op.Expand(True, op.Shape(x, end=-1)) for x, mask in zip(inputs, masks, strict=True)]
         return step.masked(y, op.Concat(*whole, axis=axis_of(axis, y.rank)))
-    if step.origin.major < 3:
+    if step.origin.version < LENIENT_MASKS:
         return step.masked(y, functools.reduce(op.And, known))
     return step.masked(y, functools.reduce(op.Or, known) if len(known) == len(masks) else None)
 

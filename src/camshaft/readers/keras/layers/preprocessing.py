@@ -73,7 +73,7 @@ def center_crop(step: Step, x: Value, *, height: int, width: int, data_format: s
 
 @layer("RandomCrop", weights=None)
 def random_crop(step: Step, x: Value, *, height: int, width: int, **_: Any) -> Value:
-    if step.origin.major >= 3:
+    if step.origin.version >= (3, 8):
         return noise(step, x)
     return resizing(step, noise(step, x), height=height, width=width, crop_to_aspect_ratio=True)
 

@@ -95,7 +95,7 @@ def recurrent(step: Step, inputs: Any, initial_state: Any = None, mask: Any = No
     y = _result(step, options, run, mask)
     if options.return_sequences:
         y = reverse(op, y, 1) if options.go_backwards else y
-        y = moved(op, y, 0, 1) if options.time_major else step.masked(y, mask)
+        y = moved(op, y, 0, 1) if options.time_major else step.masked_in_time(y, mask)
     return [y, *run.states] if options.return_state else y
 
 
@@ -127,7 +127,7 @@ def bidirectional(
         results = [reverse(op, y, 1) for y in results]
     if merge_mode is not None:
         results = [op.Concat(*results, axis=-1) if merge_mode == "concat" else op.add(MERGES[merge_mode], *results)]
-    results = [step.masked(y, mask) if options[0].return_sequences else y for y in results]
+    results = [step.masked_in_time(y, mask) if options[0].return_sequences else y for y in results]
     if options[0].return_state:
         return [*results, *runs[0].states, *runs[1].states]
     return results if merge_mode is None else results[0]

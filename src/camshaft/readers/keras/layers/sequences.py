@@ -17,10 +17,16 @@ class Sweep:
     backwards: bool
     starts: list[Value]  # none for zeros
 
+    @property
+    def idle(self) -> Value | None:
+        """The result at masked steps that come before any other, if not zeros."""
+        origin = self.cell.step.origin
+        return self.starts[0] if self.starts and origin.is_standalone and origin.version < (2, 3) else None
+
 
 @dataclass
 class Run:
-    sequence: Value  # in the order of the input; a masked step repeats the result before it, or is zero
+    sequence: Value  # in the order of the input; a masked step repeats the result before it
     last: Value
     states: list[Value]
 
@@ -82,10 +88,10 @@ def _without_masked_steps(sweeps: list[Sweep], x: Value, mask: Value) -> list[Ru
 
     runs = _as_node(sweeps, steps_at(x, sources), op.cast(lengths, np.int32))
     for sweep, run in zip(sweeps, runs, strict=True):
-        if sweep.backwards:  # past a sample's length the operator gives zeros
-            run.sequence = steps_at(run.sequence, so_far - present)
-        else:
-            run.sequence = where_present(op, so_far > 0, steps_at(run.sequence, op.Max(so_far - 1, 0)), 0)
+        places = so_far - present if sweep.backwards else op.Max(so_far - 1, 0)
+        has_begun = places < op.Unsqueeze(lengths, [1]) if sweep.backwards else so_far > 0
+        idle = 0 if sweep.idle is None else op.Unsqueeze(sweep.idle, [1])
+        run.sequence = where_present(op, has_begun, steps_at(run.sequence, places), idle)
         if sweep.starts:
             run.states = [where_present(op, lengths > 0, *pair) for pair in zip(run.states, sweep.starts, strict=True)]
     return runs
@@ -107,6 +113,7 @@ def _looped(sweep: Sweep, x: Value, mask: Value | None) -> Run:
             new = [where_present(op, present, *pair) for pair in zip(new, carried, strict=True)]
         return None, [y.refine(zeros.dimensions) for y in new], new[:1]
 
-    last, *states, stack = op.loop(steps, None, [zeros, *(sweep.starts or [zeros] * cell.state_count)], turn)
+    first = [sweep.idle or zeros, *(sweep.starts or [zeros] * cell.state_count)]
+    last, *states, stack = op.loop(steps, None, first, turn)
     sequence = moved(op, stack.refine([x.dimensions[1], *zeros.dimensions]), 0, 1)
     return Run(reverse(op, sequence, 1) if sweep.backwards else sequence, last, states)
