@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from models import agrees, build, model, noise, reference, weights
+from models import agrees, build, kinds, model, noise, reference, weights
 
 f4, i4, u1 = np.float32, np.int32, np.uint8
 X, PAST = noise(2, 5, 12), noise(2, 2, 3, 4, 4)
@@ -119,9 +119,15 @@ def fused(body, inputs, **constants):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_fused_operator(name, device):
+def test_fused_operator(name, hardware):
     body, feed, constants = CASES[name]
-    agrees(fused(body, feed, **constants), feed, device=device)
+    agrees(fused(body, feed, **constants), feed, device=hardware)
+
+
+@pytest.mark.parametrize("name", ["attention with a past", "grouped prompt"])
+def test_attention_is_one_kernel_on_a_gpu(name, simulated):
+    body, feed, constants = CASES[name]
+    assert "Attention" in kinds(agrees(fused(body, feed, **constants), feed, device=simulated))
 
 
 def test_a_decoder_step_at_open_lengths(hardware):

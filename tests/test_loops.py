@@ -100,6 +100,17 @@ def test_a_long_loop_is_not_written_out():
     assert len(engine.report.layers) < 8
 
 
+def test_a_long_body_is_repeated():
+    chain = " ".join(f"s{n + 1} = Neg(s{n})" for n in range(300))
+    cell = f"p = MatMul(item, w) s0 = Add(p, h) {chain} nh = Identity(s300) nc = Identity(c) out = Identity(nh)"
+    assert "Repeat" in steps(agrees(while_loop(cell), feed(2, 1)))
+
+
+@pytest.mark.parametrize("name", ["stacked, with a mask", "no product of a state"])
+def test_a_cell_is_tuned_in_half_precision(name, gpu):
+    agrees(while_loop(CELLS[name]), feed(6, 3), device=gpu, precision="fp16", effort=1)
+
+
 def test_a_loop_of_no_turns_leaves_its_states():
     given = feed(0, 2)
     results = build(while_loop(CELLS["lstm on joined rows"])).run(given)

@@ -106,14 +106,14 @@ def test_running_sums_and_non_zeros_of_long_open_rows(hardware):
     agrees(model(body, {"x": ["n"]}, "y, z", axis=0), {"x": noise(2_000_003)}, device=hardware)
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
-def test_the_kernels_compile_ahead_of_time(target, simulated, monkeypatch):
+def test_the_kernels_compile_ahead_of_time(simulated, monkeypatch):
     body = """y = NonMaxSuppression(boxes, scores, most, iou) z = ScatterElements<reduction="mul">(x, i, x)
         w = ScatterElements<reduction="max">(x, i, x)"""
     jobs, compile_all = [], WORKERS.compile
     monkeypatch.setattr(WORKERS, "compile", lambda given, *_: jobs.extend(given) or compile_all(given))
     inputs = {"boxes": [1, "n", 4], "scores": [1, 2, "n"], "x": [3], "i": whole(3, 3)}
     build(model(body, inputs, "y, z, w", most=[9], iou=np.float32([0.5])), simulated)
-    jobs = [dataclasses.replace(job, target=target) for job in jobs if job.layer.kind in ("Pick", "Scatter")]
+    wanted = [job for job in jobs if job.layer.kind in ("Pick", "Scatter")]
+    jobs = [dataclasses.replace(job, target=target) for job in wanted for target in ("sm_80", "sm_90")]
     with contextlib.closing(Workers()) as compilers:
-        assert [getattr(kernel, "binary", kernel)[:4] for kernel in compilers.compile(jobs)] == [b"\x7fELF"] * 3
+        assert [getattr(kernel, "binary", kernel)[:4] for kernel in compilers.compile(jobs)] == [b"\x7fELF"] * 6

@@ -19,6 +19,8 @@ from camshaft.graph.tensor import Tensor, in_order
 from camshaft.operators.phases import Phases
 from camshaft.operators.stacking import Changes, Stacks
 
+WIDEST = 2048
+
 
 class LoopCell:
     """`starts` and `updates` have each state's first and next value, under the tensor that stands for it."""
@@ -36,6 +38,8 @@ class LoopCell:
         if len(batches) > 1 or not is_static(widths) or any(x.dtype not in (FLOAT16, FLOAT32) for x in self.states):
             raise UnsupportedError("its states are not rows of floats of a fixed length")
         (self.batch,), self.hidden = batches, max(concrete(widths), default=1)
+        if self.hidden > WIDEST:
+            raise UnsupportedError("its rows are too long for one thread or block")
         self.dtype = FLOAT16 if all(state.dtype == FLOAT16 for state in self.states) else FLOAT32
         self.step, _, self.sample, self.unit = axes((count, 1, self.batch, self.hidden))
         self._elements: dict[tuple[Tensor, Shape], Scalar] = {}

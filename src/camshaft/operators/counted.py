@@ -23,6 +23,9 @@ from camshaft.runtime.program import Repeat
 if TYPE_CHECKING:
     from camshaft.operators.lowering import Lowering
 
+DEEPEST_BODY = 64  # tensors in a chain
+UNLIKE = "a loop's state starts with a size of {}, where its turns make one of {}"
+
 
 def without_turns(lowering: Lowering, node: Node, course: Course, turn: Turn) -> list[Tensor]:
     """The last states and the gathered results. Raises `UnsupportedError` if the body is no cell."""
@@ -36,6 +39,8 @@ def without_turns(lowering: Lowering, node: Node, course: Course, turn: Turn) ->
     starts = {before[n]: _start(course.first.before[n], before[n], checks) for n in changing}
     updates = {before[n]: trial.after[n] for n in changing}
     changes = Changes(number, starts)
+    if any(changes.depth(x) > DEEPEST_BODY for x in [*trial.after, *trial.gathered]):
+        raise UnsupportedError("its body is too long for one kernel")
     buffers = {state: found for state, update in updates.items() if (found := _written(state, update, number))}
     recurring = [state for state in starts if state not in buffers]
     cell = LoopCell(changes, count, {x: starts[x] for x in recurring}, {x: updates[x] for x in recurring})
@@ -88,9 +93,7 @@ def _start(start: Tensor, state: Tensor, checks: list[Requirement]) -> Tensor:
         if old != new and (isinstance(old, int) or extents.broadcast(old, new) != new):
             raise UnsupportedError("the shape of a state changes")
         if old != new:
-            checks.append(
-                Requirement(-(old - new) * (old - new), "a loop's first state has {} rows, not {}", (old, new))
-            )
+            checks.append(Requirement(-(old - new) * (old - new), UNLIKE, (old, new)))
     return view(start, state.shape, axes(state.shape))
 
 

@@ -22,14 +22,17 @@ class Changes:
     def __init__(self, turn: Extent, states: Iterable[Tensor]) -> None:
         self.turn = turn
         self._recurs = dict.fromkeys(states, True)
-        self._varies = dict(self._recurs)
+        self._depths = dict.fromkeys(self._recurs, 1)  # the longest chain of tensors that vary
+
+    def depth(self, tensor: Tensor) -> int:
+        for each in in_order([tensor], self._depths):
+            self._recurs[each] = any(self._recurs[source] for source in each.inputs)
+            before = max((self._depths[source] for source in each.inputs), default=0)
+            self._depths[each] = before + 1 if before or as_atom(self.turn) in each.variables else 0
+        return self._depths[tensor]
 
     def varies(self, tensor: Tensor) -> bool:
-        for each in in_order([tensor], self._varies):
-            self._recurs[each] = any(self._recurs[source] for source in each.inputs)
-            is_timed = as_atom(self.turn) in each.variables
-            self._varies[each] = is_timed or any(self._varies[source] for source in each.inputs)
-        return self._varies[tensor]
+        return self.depth(tensor) > 0
 
     def recurs(self, tensor: Tensor) -> bool:
         return self.varies(tensor) and self._recurs[tensor]
