@@ -3,16 +3,20 @@
 import importlib.util
 import json
 import os
+import runpy
 import shlex
 import shutil
+import sys
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
 from models import assert_close, build, model, noise
 from PIL import Image
 
-from camshaft import DeviceError, load
+from camshaft import DeviceError, Engine, load
 from camshaft.cli import main
 from camshaft.runtime.data import ImageRecipe
 from camshaft.tools.ray_runner import RayRunner
@@ -104,6 +108,32 @@ def test_a_key_encrypts_the_packaged_engine(camshaft):
     assert (camshaft(line)[0], camshaft(f"{line} --key-file key")[0]) == (1, 0)
 
 
+def test_the_packaged_model_runs_a_batch_as_one_call(camshaft, hardware, monkeypatch):
+    """With a stand-in for the backend, so that it also runs where there is a GPU but no server."""
+    backend = mock.Mock(InferenceResponse=lambda outputs=(), error=None: error or dict(outputs))
+    backend.Tensor.from_dlpack = lambda name, array: (name, np.from_dlpack(array).tolist())
+    backend.TritonError.side_effect = lambda message, code: message
+    monkeypatch.setitem(sys.modules, "triton_python_backend_utils", backend)
+    build(model("y = Neg(x)", {"x": ["N"]}), hardware).save("neg.engine")
+    config = json.loads(camshaft("package neg.engine --triton models --json")[1])["config"]
+    assert config["kind"] == {"cpu": "KIND_CPU", "cuda": "KIND_GPU"}[hardware]
+
+    served = runpy.run_path("models/neg/1/model.py")["TritonPythonModel"]()
+    text = json.dumps({"max_batch_size": config["max_batch"], "instance_group": [{"count": 1}]})
+    served.initialize(
+        {"model_config": text, "model_instance_kind": config["kind"][5:], "model_instance_device_id": "0"}
+    )
+
+    def request(array):
+        tensor = SimpleNamespace(name=lambda: "x", __dlpack__=array.__dlpack__)
+        return SimpleNamespace(inputs=lambda: [tensor])
+
+    with mock.patch.object(Engine, "run", autospec=True, side_effect=Engine.run) as run:
+        answers = served.execute([request(np.float32([[1], [2]])), request(np.float32([[3]]))])
+    assert (answers, run.call_count) == ([{"y": [[-1], [-2]]}, {"y": [[-3]]}], 1)
+    assert "int32" in served.execute([request(np.int32([[1]]))])[0]
+
+
 def test_a_path_that_triton_cannot_serve_from_brings_a_warning(camshaft):
     status, _, err = camshaft("package digits.engine --triton 'my models'")
     assert (status, "link or mount" in err) == (0, True)
@@ -127,7 +157,7 @@ def test_a_folder_goes_on_past_its_bad_files(camshaft, engine):
     os.mkfifo("in/pipe")
 
     for _ in range(2):  # the outputs of the first run are not taken for inputs
-        status, out, err = camshaft(f"run {engine} -i in -o in/out --labels '{DIGITS}/labels.txt' --json")
+        status, out, err = camshaft(f"run {engine} -i image=in -o in/out --labels '{DIGITS}/labels.txt' --json")
         found = json.loads(out)
         assert (status, found["written"]) == (1, 3)
         assert list(found["failed"]) == ["in/cut.png", "in/lost.png", "in/wrong.npy", "in/zip.npz"]
@@ -160,7 +190,9 @@ def test_a_folder_of_several_inputs_and_sizes(camshaft):
         ("package in/a.npz --triton models", 1, "not a camshaft engine"),
         ("package digits.engine --triton models --key-file nothing", 1, "cannot read the key file"),
         ("run digits.engine -i in", 2, "a folder for the outputs"),
-        ("run digits.engine -i in -i in/a.npz -o out", 2, "the only one"),
+        ("run digits.engine -i in -i in/a.npz -o out", 1, "the only --input"),
+        ("run digits.engine -i picture=in -o out", 1, "its inputs are 'image'"),
+        ("run 'sub é.engine' -i a=in -o out", 1, "one .npz"),
         ("run digits.engine -i in -o in", 1, "among the inputs"),
         ("run digits.engine -i in -o .", 1, "would replace the input"),
         ("run digits.engine -i in -o fixed.engine", 1, "is a file"),
@@ -191,11 +223,11 @@ def test_a_refusal_changes_nothing(camshaft, monkeypatch, line, status, words):
 @pytest.mark.parametrize(
     ("options", "cluster", "built_for", "wanted"),
     [
-        ({}, {"CPU": 16, "GPU": 2}, "cpu", ("cpu", 16)),
-        ({"threads": 5}, {"CPU": 16}, "cpu", ("cpu", 3)),
-        ({}, {"CPU": 16, "GPU": 2}, "cuda", ("cuda", 2)),
-        ({}, {"CPU": 16}, "cuda", ("cpu", 16)),
-        ({"device": "cuda", "workers": 4}, {}, "cpu", ("cuda", 4)),
+        ({}, [{"CPU": 16, "GPU": 2}], "cpu", ("cpu", 16)),
+        ({"threads": 5}, [{"CPU": 8}, {"CPU": 8}], "cpu", ("cpu", 2)),
+        ({}, [{"CPU": 16, "GPU": 2}, {"CPU": 4}], "cuda", ("cuda", 2)),
+        ({}, [{"CPU": 16}], "cuda", ("cpu", 16)),
+        ({"device": "cuda", "workers": 4}, [], "cpu", ("cuda", 4)),
     ],
 )
 def test_how_many_ray_workers_and_where(options, cluster, built_for, wanted):
@@ -204,4 +236,4 @@ def test_how_many_ray_workers_and_where(options, cluster, built_for, wanted):
 
 def test_a_cluster_with_no_room_is_refused_rather_than_waited_for():
     with pytest.raises(DeviceError, match="1 CPU and a GPU"):
-        RayRunner("auto", Path(), ImageRecipe(), "cuda").placement({"CPU": 8}, "cuda")
+        RayRunner("auto", Path(), ImageRecipe(), "cuda").placement([{"CPU": 8}], "cuda")

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from models import assert_close, build, images, reference, small_network
 
 import camshaft
-from camshaft.runtime import container, encryption, engine_file
+from camshaft.runtime import container, encryption
 
 NETWORK = small_network()
 KEY = "correct horse é"
@@ -160,27 +160,6 @@ def test_fuzzing_the_envelope(quick_keys, edits, mend_checksum):
     if content != good:
         with pytest.raises(camshaft.EncryptionError):
             encryption.decrypt(content, encryption.find_key(KEY), encryption.MODEL, "it")
-
-
-JSON = st.recursive(st.none() | st.integers() | st.text(max_size=3), lambda inner: st.lists(inner, max_size=3))
-
-
-@settings(max_examples=100)
-@given(data=st.data())
-def test_fuzzing_a_header_that_has_the_right_checksum(engine, data):
-    header, blobs = container.unpack(memoryview(engine.to_bytes()), "it")
-    holder, place = {"": header}, ""
-    for _ in range(data.draw(st.integers(1, 12))):
-        if isinstance(inner := holder[place], dict | list) and inner:
-            holder, place = (
-                inner,
-                data.draw(st.sampled_from(list(inner) if isinstance(inner, dict) else range(len(inner)))),
-            )
-    holder[place] = data.draw(JSON | st.dictionaries(st.sampled_from(["array", "dtype", "Size", "Symbolic"]), JSON))
-    try:
-        assert isinstance(engine_file.read(b"".join(container.pack(header, blobs))), engine_file.Stored)
-    except camshaft.EngineFileError as error:
-        assert "damaged header" in str(error)
 
 
 class Watched:

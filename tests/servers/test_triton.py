@@ -1,10 +1,15 @@
 """Repositories that `camshaft package` wrote, in a real Triton server."""
 
+import contextlib
+import subprocess
+
 import numpy as np
 import pytest
-from isolation import needs_isolation
+from deploying_pages import FROZEN_GRAPH_GUIDE, follow_the_frozen_graph_guide
+from isolation import direct_environment, needs_isolation
 from models import assert_close, build, images, model, noise, reference, small_network
-from triton_server import infer, serving, statistics
+from test_docs import blocks
+from triton_server import infer, serving, statistics, venv
 
 from camshaft.tools.package import Settings, add_version
 
@@ -57,6 +62,8 @@ def server_log(tmp_path_factory):
     ]:
         engine.save(folder / "engine")
         add_version(folder / "engine", folder / "models", name, None, PATIENT, key)
+    with contextlib.chdir(folder):
+        follow_the_frozen_graph_guide()
     with serving(folder / "models", CAMSHAFT_KEY=KEY) as log:
         yield log
 
@@ -100,3 +107,8 @@ def test_requests_are_not_merged_where_rows_affect_each_other(server_log):
     for request, answer in zip(requests, infer("http", "mixing", requests), strict=True):
         assert_close(answer, reference(MIXING, request))
     assert "each request runs alone" in server_log.read_text()
+
+
+def test_the_guides_client():
+    command = [venv() / "bin/python", "-c", blocks(FROZEN_GRAPH_GUIDE, "python")[0]]
+    assert subprocess.check_output(command, env=direct_environment(), timeout=300) == b"[0]\n"

@@ -34,7 +34,7 @@ def serving(repository, **variables):
     if not stub.exists() or not any(libraries.glob(f"libpython{PYTHON}.so*")):
         pytest.skip(f"{venv()} has no Triton server for this Python, or this Python has no shared library")
     environment = direct_environment() | variables
-    environment["PATH"] = f"{Path(sys.executable).parent}:{environment['PATH']}"  # the backend takes this Python
+    environment["PATH"] = f"{Path(sys.executable).parent}:{environment['PATH']}"  # it must have camshaft
     environment["LD_LIBRARY_PATH"] = f"{libraries}:{packages / 'nvidia_pytriton.libs'}"
     with tempfile.TemporaryDirectory() as scratch, Path(scratch, "log").open("w+") as log:
         backend = shutil.copytree(home / "backends/python", Path(scratch, "backends/python"))

@@ -103,4 +103,4 @@ def _write(path: Path, outputs: Arrays) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise CamshaftError(f"cannot make the folder {path.parent}: {error.strerror}; choose another place") from None
-    write_archive(path, outputs)
+    write_archive(path, outputs, durable=False)  # waiting for the disk would take longer than the model

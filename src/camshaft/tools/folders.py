@@ -19,6 +19,9 @@ def atomic_folder(path: Path) -> Iterator[Path]:
     try:
         staging.mkdir()
         yield staging
+        for file in filter(Path.is_file, staging.rglob("*")):
+            with file.open("rb") as written:
+                os.fsync(written.fileno())
         if is_new:
             path.parent.mkdir(parents=True, exist_ok=True)
             staging.rename(path)

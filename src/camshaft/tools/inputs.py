@@ -1,5 +1,6 @@
 """The files of a call, as a command line names them."""
 
+import os
 import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -7,11 +8,13 @@ from pathlib import Path
 import numpy as np
 
 from camshaft.errors import OptionError
+from camshaft.runtime import engine_file
 from camshaft.runtime.data import ImageRecipe, read_archive, read_files
+from camshaft.runtime.encryption import GivenKey
 from camshaft.runtime.files import atomic_output
 from camshaft.runtime.program import TensorInfo
 
-__all__ = ["ImageRecipe", "read_archive", "read_inputs", "split_input", "write_archive"]
+__all__ = ["ImageRecipe", "folder_among", "read_archive", "read_inputs", "split_input", "write_archive"]
 
 
 def read_inputs(given: Sequence[str], infos: Sequence[TensorInfo], recipe: ImageRecipe) -> dict[str, np.ndarray]:
@@ -23,9 +26,26 @@ def read_inputs(given: Sequence[str], infos: Sequence[TensorInfo], recipe: Image
     return read_files([split_input(text, names) for text in given], infos, recipe)
 
 
-def write_archive(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
+def folder_among(given: Sequence[str], engine: Path, key: GivenKey) -> Path | None:
+    """The folder, if the inputs are one, as `FOLDER` or `NAME=FOLDER`."""
+    folders = [text for text in given if os.path.isdir(text) or os.path.isdir(text.partition("=")[2])]
+    if not folders:
+        return None
+    remedy = "give one folder, with all the inputs of a sample in one .npz"
+    if len(given) > 1:
+        raise OptionError(f"{folders[0]} is a folder, which must be the only --input; {remedy}")
+    if os.path.isdir(given[0]):
+        return Path(given[0])
+    compiled = engine_file.read(engine, key).compiled
+    names = [port.name for port in compiled[0].inputs] if compiled else [given[0].partition("=")[0]]
+    if len(names) > 1:
+        raise OptionError(f"the model has several inputs; {remedy}")
+    return split_input(given[0], names)[1]
+
+
+def write_archive(path: Path, arrays: Mapping[str, np.ndarray], durable: bool = True) -> None:
     """As `numpy.savez`, which would take an output named `file` for its own argument."""
-    with atomic_output(path) as file, zipfile.ZipFile(file, "w") as archive:
+    with atomic_output(path, durable) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, array)

@@ -35,7 +35,8 @@ class RayRunner:
     def __call__(self, batches: Sequence[Sequence[Path]]) -> Iterator[tuple[Path, Outcome]]:
         built_for = engine_file.read(self.engine, self.key_file).device_kind
         with contextlib.redirect_stdout(sys.stderr), _connected(self.address) as ray:  # Ray prints its notices
-            device, workers = self.placement(ray.cluster_resources(), built_for)
+            nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+            device, workers = self.placement(nodes, built_for)
             workers = min(workers, len(batches))
             rows = [{"batch": pickle.dumps(batch)} for batch in batches]
             results = ray.data.from_items(rows, override_num_blocks=len(rows)).map(
@@ -50,13 +51,14 @@ class RayRunner:
                     raise type(outcomes)(f"on a Ray worker: {outcomes}")
                 yield from outcomes
 
-    def placement(self, resources: dict[str, float], built_for: str) -> tuple[str, int]:
+    def placement(self, nodes: Sequence[dict[str, float]], built_for: str) -> tuple[str, int]:
         """The kind of device, and how many workers: by default as many as fit."""
         if ":" in self.device:
             raise OptionError("Ray gives each worker its GPU; say --device cuda, without a number")
-        gpus, fitting = int(resources.get("GPU", 0)), int(resources.get("CPU", 0)) // self.threads
-        device = self.device if self.device != "auto" else built_for if gpus else "cpu"
-        workers = self.workers or (min(gpus, fitting) if device == "cuda" else fitting)
+        gpus = [int(node.get("GPU", 0)) for node in nodes]
+        fitting = [int(node.get("CPU", 0)) // self.threads for node in nodes]
+        device = self.device if self.device != "auto" else built_for if any(gpus) else "cpu"
+        workers = self.workers or sum(map(min, gpus, fitting) if device == "cuda" else fitting)
         if not workers:
             needs = f"{self.threads} CPU{'s' * (self.threads > 1)}{' and a GPU' * (device == 'cuda')}"
             raise DeviceError(f"the cluster has no room for a worker with {needs}; if it autoscales, give --workers")

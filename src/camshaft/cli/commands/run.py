@@ -1,6 +1,5 @@
 """`camshaft run`."""
 
-import os
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -51,11 +50,11 @@ def run(
     from camshaft.runtime.files import check_writable
     from camshaft.tools.classes import read_labels, top_classes
     from camshaft.tools.dataset import FileRunner
-    from camshaft.tools.inputs import split_input, write_archive
+    from camshaft.tools.inputs import folder_among, split_input, write_archive
     from camshaft.tools.ray_runner import RayRunner
 
     recipe = image_flags.recipe(resize, scale, mean, std, layout, bgr)
-    names, folder = read_labels(labels) if labels else None, _folder_among(input or [])
+    names, folder = read_labels(labels) if labels else None, folder_among(input or [], engine, key_file)
     if workers and not ray:
         raise typer.BadParameter("it needs --ray; on one machine, give --threads", param_hint="--workers")
     if folder:
@@ -80,15 +79,6 @@ def run(
     if output:
         write_archive(output, results)
     printing.results(results, classes, json)
-
-
-def _folder_among(inputs: list[str]) -> Path | None:
-    folders = [Path(text) for text in inputs if os.path.isdir(text)]
-    if folders and len(inputs) > 1:
-        raise typer.BadParameter(
-            "a folder must be the only one; put a sample's inputs in one .npz", param_hint="--input"
-        )
-    return next(iter(folders), None)
 
 
 def _run_folder(

@@ -6,17 +6,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from camshaft import api
 from camshaft.builder.progress import Progress
-from camshaft.errors import OptionError
+from camshaft.errors import OptionError, VerificationError
 from camshaft.readers import Model, Reading, read_model
 from camshaft.runtime import encryption
 from camshaft.runtime.data import ImageRecipe
 from camshaft.runtime.encryption import Key
 from camshaft.runtime.report import Report
 from camshaft.tools.convert import Conversion, Recipe, converted, ports
-from camshaft.tools.convert.checks import check_validity
-from camshaft.tools.convert.pipeline import operator_counts
+from camshaft.tools.convert.checks import Runner, check_validity
+from camshaft.tools.convert.pipeline import Converted, operator_counts
 from camshaft.tools.export import ends, side_files
 from camshaft.tools.export.spec import Spec, TargetClass, read_spec
 from camshaft.tools.folders import atomic_folder
@@ -96,12 +98,24 @@ def _prepare(read: Model, spec: Spec | None, reading: Reading, wishes: Wishes) -
         if spec:
             ends.check_classes(scores, spec)
         if wishes.argmax:
-            ends.add_argmax(model, scores)
-            check_validity(model)
-            report.outputs, report.after = ports.described(model.ir.graph.outputs), operator_counts(model)
+            _end_in_argmax(result, scores)
         if spec and image:
             texts = side_files.spec_files(spec, image, next(iter(report.outputs)), classes_last)
     return model, texts, Export("", parameters, spec.classes if spec else (), report, False)
+
+
+def _end_in_argmax(result: Converted, scores: ends.Scores) -> None:
+    model, report = result.model, result.report
+    ends.add_argmax(model, scores)
+    check_validity(model)
+    report.outputs, report.after = ports.described(model.ir.graph.outputs), operator_counts(model)
+    if result.feed:
+        (before,), (best,) = result.results.values(), Runner(model).run(result.feed).values()
+        before = np.moveaxis(before, scores.axis, -1)
+        chosen = np.take_along_axis(before, best, -1)
+        if not np.allclose(chosen, before.max(-1, keepdims=True), rtol=1e-3, equal_nan=True):
+            raise VerificationError("the ArgMax head does not pick the model's best class; leave out --argmax")
+        report.checks.append("the ArgMax head picks the best class")
 
 
 def _write_model(model: Model, path: Path, key: Key | None) -> None:
