@@ -33,6 +33,9 @@ class Dequantize(Primitive, Generic[S]):
     axis: int = 0
 
     def element(self, index: Shape, dtype: DType) -> Scalar:
+        return self.amount(self.source[index], index, dtype)
+
+    def amount(self, steps: Scalar, index: Shape, dtype: DType) -> Scalar:
         zero, scale = (x[index[self.axis : self.axis + len(x.shape)]] for x in (self.zero, self.scale))
         wide = computed_as(dtype)
-        return (self.source[index].to(wide) - zero.to(wide)) * scale.to(wide)
+        return (steps.to(wide) - zero.to(wide)) * scale.to(wide)

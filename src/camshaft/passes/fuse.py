@@ -90,7 +90,7 @@ def map_before_view(tensor: Tensor, context: Context) -> Tensor | None:
     return None
 
 
-def inlined(tensor: Tensor, source: Tensor, element: Scalar) -> Tensor | None:
+def _inlined(tensor: Tensor, source: Tensor, element: Scalar) -> Tensor | None:
     """The tensor with `element`, the expression of `source`, written where it loaded the source."""
     reads = _reads(tensor.op, source)
     if not reads or any(load.op == "padded" or load.position is None for load in reads):
@@ -116,7 +116,7 @@ def _inline_once(tensor: Tensor, source: Tensor, context: Context) -> Tensor | N
     if not isinstance(source.op, Map) or not context.has_one_reader(source) or source in whole_sources(tensor.op):
         return None
     work = context.usually(product(_visits(tensor))) * len(_reads(tensor.op, source))
-    return inlined(tensor, source, source.op.body) if work <= context.usually(source.size) else None
+    return _inlined(tensor, source, source.op.body) if work <= context.usually(source.size) else None
 
 
 def inline_remaining(tensor: Tensor, context: Context) -> Tensor | None:
@@ -124,9 +124,9 @@ def inline_remaining(tensor: Tensor, context: Context) -> Tensor | None:
     for source in tensor.inputs:
         op = source.op
         if isinstance(op, View):
-            fused = inlined(tensor, source, op.source[op.index])
+            fused = _inlined(tensor, source, op.source[op.index])
         elif isinstance(op, Map) and _is_cheap(op) and source not in whole_sources(tensor.op):
-            fused = inlined(tensor, source, op.body)
+            fused = _inlined(tensor, source, op.body)
         else:
             fused = _inline_once(tensor, source, context)
         if fused is not None:

@@ -7,13 +7,11 @@ import numpy as np
 
 from camshaft.graph import compose
 from camshaft.graph.functions import neutral
-from camshaft.graph.indexing import axes
-from camshaft.graph.primitives import Concat, Map, Reduce, View
+from camshaft.graph.primitives import Concat, Map, Normalize, Reduce, View, map_expressions
 from camshaft.graph.quantized import Dequantize, Quantize
-from camshaft.graph.scalars import INT8, INT32, UINT8, DType, literal, partial
+from camshaft.graph.scalars import INT8, INT32, UINT8, DType, Scalar, literal, partial, rewrite
 from camshaft.graph.tensor import Tensor
 from camshaft.passes.driver import Context, Rule
-from camshaft.passes.fuse import inlined
 
 
 def other_sign(dtype: DType) -> tuple[DType, int]:
@@ -70,6 +68,8 @@ def quantize_early(tensor: Tensor, context: Context) -> Tensor | None:
         return None
     if isinstance(mover, View) and mover.inverse is not None:
         return compose.view(quantized(source), tensor.shape, mover.index, mover.inverse)
+    if isinstance(mover, Map) and mover.body.op == "padded" and mover.body.args[-1] is literal(0, mover.body.dtype):
+        return compose.make(Map(quantized(source).padded(mover.body.args[:-1], op.zero)), tensor.shape, tensor.dtype)
     if isinstance(mover, Reduce) and mover.body is partial(0) and [s.combine for s in mover.stages] == ["max"]:
         read = mover.stages[0].term
         if read.op == "load" or (read.op == "padded" and read.args[-1] is literal(-np.inf, read.dtype)):
@@ -80,12 +80,21 @@ def quantize_early(tensor: Tensor, context: Context) -> Tensor | None:
 
 def dequantize_in_reader(tensor: Tensor, context: Context) -> Tensor | None:
     """Left alone, it might fuse into the layer that writes the bytes, which would then write floats."""
-    for source in tensor.inputs if isinstance(tensor.op, Map) else ():
-        if not isinstance(source.op, Dequantize) or source.op.source.array is not None:
-            continue
-        if fused := inlined(tensor, source, source.op.element(axes(source.shape), source.dtype)):
-            return fused
-    return None
+    if not isinstance(tensor.op, Map | Reduce | Normalize):
+        return None
+
+    def from_bytes(load: Scalar) -> Scalar | None:
+        op = load.value.op if load.is_load else None
+        if not isinstance(op, Dequantize) or op.source.array is not None or load.position is None:
+            return None
+        if load.op == "load":
+            return op.element(load.position, load.value.dtype)
+        if op.scale.rank or op.zero.rank or load.args[-1] is not literal(0, load.dtype):
+            return None
+        return op.amount(op.source.padded(load.position, op.zero[()].to(op.source.dtype)), (), load.value.dtype)
+
+    op = map_expressions(tensor.op, lambda root: rewrite(root, from_bytes))
+    return None if op == tensor.op else compose.make(op, tensor.shape, tensor.dtype)
 
 
 def spell_out(tensor: Tensor, context: Context) -> Tensor | None:

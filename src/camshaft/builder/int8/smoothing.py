@@ -12,7 +12,9 @@ from camshaft.builder.int8.products import Product, products
 from camshaft.readers import Model
 
 QUIETEST = 1 / 64  # of the loudest channel; one that the data hardly showed must keep room
-WORTHWHILE = 0.6  # of the noise without gains
+STRENGTHS = (0.25, 0.5)  # 1 would make all channels equally loud, and leave none room for other data
+FEWEST_VALUES = 10_000  # of a channel, to judge its range by
+WORTHWHILE = 0.5  # of the noise without gains
 
 
 def channel_axis(product: Product) -> int:
@@ -33,7 +35,8 @@ def smoothable(model: Model) -> dict[str, list[Product]]:
     readers = collections.defaultdict(list)
     for product in products(model).values():
         is_plain = _groups(product) == 1 or product.weights.shape[:2] == (_groups(product), 1)
-        if is_plain and not product.node.attributes.get_int("transA"):
+        is_joined = (maker := product.x.producer()) and maker.op_type == "Concat"  # its parts are written in place
+        if is_plain and not is_joined and not product.node.attributes.get_int("transA"):
             readers[product.x].append(product)
     return {
         str(x.name): found
@@ -58,10 +61,10 @@ class Channels:
 
     def gains(self, limit: float) -> list[float] | None:
         """Those that leave the least rounding noise in the readers' results, and every channel within the limit."""
-        if not limit or not np.isfinite(self._squares).all():
+        if not limit or self._count < FEWEST_VALUES or not np.isfinite(self._squares).all():
             return None
         peaks = np.maximum(self._peaks, self._peaks.max() * QUIETEST)
-        options = [peaks**-strength * limit / (peaks ** (1 - strength)).max() for strength in (0.25, 0.5, 0.75, 0.9)]
+        options = [peaks**-strength * limit / (peaks ** (1 - strength)).max() for strength in STRENGTHS]
         best = min(options, key=lambda gains: self._noise(gains, limit))
         is_better = self._noise(best, limit) < WORTHWHILE * self._noise(np.ones_like(best), limit)
         return best.astype("f4").tolist() if is_better else None
