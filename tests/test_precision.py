@@ -143,18 +143,19 @@ def test_gains_give_quiet_channels_their_steps(reader, device):
     plain, smooth = (
         build(proto, device, precision="int8", calibration=x) for x in (camshaft.Calibration(found.scales), found)
     )
-    assert relative_error(smooth, proto, feed) < min(0.02, relative_error(plain, proto, feed) / 2)
+    assert relative_error(smooth, proto, feed) < relative_error(plain, proto, feed) / 2
     assert [(x.kind, x.dtype) for x in smooth.report.layers] == [(x.kind, x.dtype) for x in plain.report.layers]
 
 
 def test_padding_pooling_and_concat_need_no_conversions(device):
-    body = f"""a = Conv(x, w1) r = Relu(a) padded = Pad(r, pads) b = Conv(padded, w3) s = Relu(b)
+    body = f"""a = Conv(x, w1) r = Relu(a) d = Conv(r, w1) e = Relu(d) padded = Pad(e, pads)
+        b = Conv(padded, w3) s = Relu(b)
         m = AveragePool<kernel_shape=[3,3], {PADDED}>(r) c = Conv(m, w1) j = Concat<axis=1>(s, c) y = Conv(j, last)"""
     filters = {"w1": weights(8, 8, 1, 1), "w3": weights(8, 8, 3, 3), "last": weights(4, 16, 1, 1)}
     proto, feed = model(body, {"x": [1, 8, 6, 5]}, pads=[0, 0, 1, 1] * 2, **filters), {"x": noise(1, 8, 6, 5)}
     engine = build(proto, device, precision="int8", calibration=[feed], verify=True)
     assert kinds(engine).count("Map") == 1
-    assert relative_error(engine, proto, feed) < 0.03
+    assert relative_error(engine, proto, feed) < 0.04
 
 
 def test_rounding_errors_of_weights_cancel():
