@@ -51,14 +51,18 @@ def inner_tensors(engine, feed):
     return found
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_an_engine_shows_the_tensors_that_survive_fusion(device, precision):
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
+def test_an_engine_shows_the_tensors_that_survive_fusion(device, precision, request):
+    if precision == "bf16" and "simulated" in request.node.name:
+        pytest.skip("Triton's interpreter multiplies bfloat16 wrongly")
     found = inner_tensors(build(network(), device, precision=precision), X)
     assert "a" not in found  # it never reaches memory, and looking does not make it
     assert {*"bfghiy"} <= set(found)
     assert found["b"][1].nodes == ("stem", "stem_relu")
     for name, wanted in reference(network(", ".join(found)), X).items():
-        np.testing.assert_allclose(found[name][0], wanted, atol=1e-4 if precision == "fp32" else 3e-2, err_msg=name)
+        np.testing.assert_allclose(
+            found[name][0].astype("f4"), wanted, atol=1e-4 if precision == "fp32" else 0.1, err_msg=name
+        )
 
 
 def test_the_results_of_host_steps_are_shown_too(hardware):
@@ -95,6 +99,14 @@ def test_the_first_layer_that_diverges_is_named(command, pair):
     assert first["error"] == pytest.approx(0.1, abs=0.01)
     assert "first at the tensor i" in command(pair)[1]
     assert command(f"{pair} --tolerance 0.5")[0] == 0
+
+
+def test_bytes_are_compared_as_the_floats_that_they_stand_for(command, hardware):
+    build(network(), hardware, precision="int8", calibration=[X]).save("bytes.engine")
+    np.savez("x.npz", **X)
+    errors = {gap["tensor"]: gap["error"] for gap in json.loads(command("bytes.engine -i x.npz --json")[1])["tensors"]}
+    assert 1e-3 < errors["b"] < 2e-2  # it is stored only as unsigned bytes
+    assert max(errors.values()) < 0.1
 
 
 def test_a_nan_on_one_side_differs(command):

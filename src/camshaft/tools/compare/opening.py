@@ -19,7 +19,8 @@ def open_sides(a: Path, b: Path | None, reading: Reading, device: str, threads: 
     """Without `b`, the engine `a` meets the model that it holds."""
     paths = [a] if b is None else [a, b]
     load = functools.partial(api.load, device=device, threads=threads, key=reading.key)
-    engines = {path: EngineSide(load(path), str(path)) for path in paths if is_container(path)}
+    stored = {path: engine_file.read(path, reading.key) for path in paths if is_container(path)}
+    engines = {path: EngineSide(load(path), str(path), stored[path].options.get("scales")) for path in stored}
     engine = next(iter(engines.values()), None)
 
     def side(path: Path) -> Side:
@@ -32,7 +33,7 @@ def open_sides(a: Path, b: Path | None, reading: Reading, device: str, threads: 
         return side(a), side(b)
     if engine is None:
         read_model(a, reading)  # so that a file that is missing or damaged is named as such
-    if engine is None or (source := engine_file.read(a, reading.key).source) is None:
+    if engine is None or (source := stored[a].source) is None:
         raise OptionError(f"{a} is not an engine with its model inside; name a second file to compare it with")
     return engine, ModelSide(_cut_like(reread(source), engine), source.name)
 

@@ -66,9 +66,17 @@ class Side(ABC):
 
 
 class EngineSide(Side):
-    def __init__(self, engine: Engine, name: str) -> None:
+    def __init__(self, engine: Engine, name: str, scales: Mapping[str, float] | None = None) -> None:
+        """`scales` are those of its calibration. A float tensor that survives only as bytes is shown by them."""
         self.engine, self.name, self.precision = engine, name, engine.report.precision
         self.runner, self.outputs = f"{engine.device.name}, {self.precision}", [x.name for x in engine.outputs]
+        steps = engine.program.body.steps
+        self._stored = {seen.name for step in steps if isinstance(step, Segment) for seen in step.plans[0].sightings}
+        self._quantized = {
+            f"{name}/quantized": (name, scale)
+            for name, scale in (scales or {}).items()
+            if f"{name}/quantized" in self._stored and name not in self._stored
+        }
 
     @property
     def input_names(self) -> list[str]:
@@ -81,8 +89,13 @@ class EngineSide(Side):
         return sample_inputs(self.engine, shapes)
 
     def visible(self) -> set[str]:
-        steps = self.engine.program.body.steps
-        return {seen.name for step in steps if isinstance(step, Segment) for seen in step.plans[0].sightings}
+        return self._stored - self._quantized.keys() | {name for name, _ in self._quantized.values()}
+
+    def _as_in_the_model(self, name: str, array: np.ndarray) -> tuple[str, np.ndarray]:
+        if name not in self._quantized:
+            return name, array
+        name, scale = self._quantized[name]
+        return name, array * np.float32(scale * 127 / np.iinfo(array.dtype).max)  # unsigned bytes have finer steps
 
     def run(self, feed: Arrays, wanted: Collection[str], receive: Receiver) -> Arrays:
         program, awaited = self.engine.program, set(wanted)
@@ -90,15 +103,16 @@ class EngineSide(Side):
         hosts = {port.name: step for step in program.body.steps if isinstance(step, HostStep) for port in step.outputs}
 
         def look_into(loaded: LoadedSegment, values: dict[str, Any], sizes: Sizes) -> None:
-            for seen, array in OpenSegment(loaded, values, sizes).sightings():
-                if seen.name not in awaited:
+            for seen, stored in OpenSegment(loaded, values, sizes).sightings():
+                name, array = self._as_in_the_model(seen.name, stored)
+                if name not in awaited:
                     continue
-                awaited.remove(seen.name)
+                awaited.remove(name)
                 if seen.after >= 0:
                     layer = layers[id(loaded.segment)][seen.after]
-                    receive(seen.name, array, Maker(layer.name, layer.kind, layer.nodes, layer.tactic))
+                    receive(name, array, Maker(layer.name, layer.kind, layer.nodes, layer.tactic))
                 elif host := hosts.get(loaded.segment.inputs[seen.region].name):
-                    receive(seen.name, array, Maker(host.name, type(host.work).__name__))
+                    receive(name, array, Maker(host.name, type(host.work).__name__))
 
         def watch(step: Runnable, values: dict[str, Any], sizes: Sizes) -> None:
             if isinstance(step, LoadedSegment) and step.segment.plans[0].sightings:
