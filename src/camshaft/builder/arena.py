@@ -1,5 +1,8 @@
 """Packs buffers into one arena. The plan fixes who lies above whom, so it holds at any sizes."""
 
+import functools
+import itertools
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -21,26 +24,12 @@ def plan_arena(
 
     Two needs may share memory only if all users of one are sure to end before any of the other starts.
     """
-    earlier: list[int] = []  # sets of launches, as bits
-    for waits in after:
-        earlier.append(0)
-        for launch in waits:
-            earlier[-1] |= earlier[launch] | 1 << launch
-    users, over_by_then = [], []
-    for need in needs:
-        users.append(sum(1 << launch for launch in set(need.users)))
-        over_by_then.append(-1)
-        for launch in need.users:
-            over_by_then[-1] &= earlier[launch]
-
+    rivals = _rivals(needs, after)
     sizes = [aligned(max(evaluate(need.size, usual), 1)) for need in needs]
     starts: dict[int, int] = {}
-    rivals: dict[int, list[int]] = {}
     for new in sorted(range(len(needs)), key=lambda number: -sizes[number]):
-        rivals[new] = [old for old in starts if users[old] & ~over_by_then[new] and users[new] & ~over_by_then[old]]
         start = 0
-        for old in sorted(rivals[new], key=starts.__getitem__):
-            rivals[old].append(new)
+        for old in sorted(filter(starts.__contains__, rivals[new]), key=starts.__getitem__):
             if starts[old] < start + sizes[new]:
                 start = max(start, starts[old] + sizes[old])
         starts[new] = start
@@ -48,3 +37,25 @@ def plan_arena(
     slot_of = {need: slot for slot, need in enumerate(order)}
     slots = [Slot(needs[n].size, tuple(sorted(slot_of[r] for r in rivals[n] if starts[r] < starts[n]))) for n in order]
     return slots, [slot_of[number] for number in range(len(needs))]
+
+
+def _rivals(needs: Sequence[Need], after: Sequence[Sequence[int]]) -> list[list[int]]:
+    """For each need, those that it may not share memory with. One sweep holds each only against those still alive."""
+    earlier: list[int] = []  # sets of launches, as bits
+    for waits in after:
+        earlier.append(functools.reduce(operator.or_, (earlier[launch] | 1 << launch for launch in waits), 0))
+    # All launches below settled[n] have ended before launch n, or any later one, starts.
+    unbroken = [(~bits & (bits + 1)).bit_length() - 1 for bits in earlier]
+    settled = list(itertools.accumulate(reversed(unbroken), min))[::-1]
+
+    rivals: list[list[int]] = [[] for _ in needs]
+    alive: dict[int, int] = {}  # each one's users, as bits
+    for new in sorted(range(len(needs)), key=lambda number: min(needs[number].users)):
+        users = needs[new].users
+        over = functools.reduce(operator.and_, (earlier[launch] for launch in users))
+        alive = {old: bits for old, bits in alive.items() if bits.bit_length() > settled[min(users)]}
+        for old in (old for old, bits in alive.items() if bits & over != bits):
+            rivals[old].append(new)
+            rivals[new].append(old)
+        alive[new] = sum(1 << launch for launch in set(users))
+    return rivals
