@@ -106,7 +106,7 @@ def test_bytes_are_compared_as_the_floats_that_they_stand_for(command, hardware)
     np.savez("x.npz", **X)
     errors = {gap["tensor"]: gap["error"] for gap in json.loads(command("bytes.engine -i x.npz --json")[1])["tensors"]}
     assert 1e-3 < errors["b"] < 2e-2  # it is stored only as unsigned bytes
-    assert max(errors.values()) < 0.1
+    assert max(errors["h"], *errors.values()) < 0.1  # and that as signed ones
 
 
 def test_a_nan_on_one_side_differs(command):

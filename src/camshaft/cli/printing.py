@@ -56,9 +56,18 @@ def _shape(shape: Iterable[object]) -> str:
     return f"[{', '.join(map(str, shape))}]"
 
 
+def _counted(counts: collections.Counter[str]) -> str:
+    return ", ".join(f"{count} {name}" for name, count in counts.most_common())
+
+
 def report(found: Report, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
     families = collections.Counter(layer.tactic.split()[0] for layer in found.layers)
-    check = found.verification
+    precisions = collections.Counter(layer.precision or found.precision for layer in found.layers)
+    check, accuracy = found.verification, []
+    if found.accuracy:
+        accuracy = [f"relative error {found.accuracy.error:.2%} against FP32, on {found.accuracy.samples} samples"]
+        if found.accuracy.agreement is not None:
+            accuracy.append(f"the same top class for {found.accuracy.agreement:.1%} of them")
     error = "" if check.error is None else f", error {check.error:.1e}"
     fields({
         "Model": found.model,
@@ -66,13 +75,15 @@ def report(found: Report, inputs: Sequence[TensorInfo], outputs: Sequence[Tensor
         "Inputs": [f"{x.name} {x.dtype}{_shape(x.shape)}" for x in inputs],
         "Outputs": [f"{x.name} {x.dtype}{_shape(x.shape)}" for x in outputs],
         "Layers": f"{found.nodes} before fusion, {len(found.layers)} after",
+        "Precisions": _counted(precisions) if len(precisions) > 1 else [],
         "Fallback": [f"{node.type} {node.name}: {node.reason}" for node in found.fallbacks],
         "Tactics": [
-            ", ".join(f"{count} {family}" for family, count in families.most_common()) or "none",
+            _counted(families) or "none",
             f"{found.tactics_timed} timed, {found.timings_reused} timings from the cache",
         ],
         "Memory": f"{size(found.weight_bytes)} of weights, {size(found.arena_bytes)} for each running call",
         "Verification": [check.outcome + error, check.detail],
+        "Accuracy": accuracy,
         "Latency": [] if found.latency is None else f"{found.latency * 1e3:.3f} ms",
         "Build time": f"{found.build_seconds:.1f} s",
         "Notes": found.notes,
@@ -82,23 +93,24 @@ def report(found: Report, inputs: Sequence[TensorInfo], outputs: Sequence[Tensor
 def layers(found: Report, with_trials: bool) -> None:
     rows: list[list[object]] = []
     for layer in found.layers:
-        rows.append([layer.name, layer.kind, f"{layer.dtype}{_shape(layer.shape)}", len(layer.nodes), layer.tactic])
+        result, runs_on = f"{layer.dtype}{_shape(layer.shape)}", f"{layer.device} {layer.precision}"
+        rows.append([layer.name, layer.kind, result, len(layer.nodes), runs_on, layer.tactic])
         for trial in layer.trials if with_trials else ():
             outcome = trial.problem or ("not timed" if trial.seconds is None else f"{trial.seconds * 1e6:.1f} us")
-            rows.append(["", "", "", "", f"  {trial.tactic}: {outcome}"])
-    table(["Layer", "Kind", "Result", ">Nodes", "Tactic"], rows)
+            rows.append(["", "", "", "", "", f"  {trial.tactic}: {outcome}"])
+    table(["Layer", "Kind", "Result", ">Nodes", "Runs on", "Tactic"], rows)
 
 
 def model(summary: ModelSummary) -> None:
     rows = [
         [n.name, n.type, ", ".join(n.outputs.values()), f"{n.parameters:,}", ", ".join(n.inputs)] for n in summary.nodes
     ]
-    table(["Node", "Type", "Output", ">Parameters", "Inputs"], rows)
+    table([summary.unit.title(), "Type", "Output", ">Parameters", "Inputs"], rows)
     fields({
-        "Model": f"{summary.model}, opset {summary.opset}",
+        "Model": summary.model + (f", opset {summary.opset}" if summary.opset else ""),
         "Inputs": [f"{name} {kind}" for name, kind in summary.inputs.items()],
         "Outputs": [f"{name} {kind}" for name, kind in summary.outputs.items()],
-        "Total": f"{len(summary.nodes):,} nodes, {summary.parameters:,} parameters",
+        "Total": f"{len(summary.nodes):,} {summary.unit}s, {summary.parameters:,} parameters",
         "No kernel": [f"{node.type} {node.name}: {node.problem}" for node in summary.nodes if node.problem],
     })  # fmt: skip
 

@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import warnings
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from camshaft.runtime.device import Device
 # An H100's operations a second. Float32 takes three TF32 products.
 H100_OPERATIONS = {"int8": 2 * 790e12, "fp16": 790e12, "bf16": 790e12, "tf32": 790e12 / 2, "fp32": 790e12 / 6}
 H100_BYTES = 3e12
+INT8_GAIN = 2  # over floats, where the peak is measured: bytes fill a multiplier twice as well as halves do
 GPU_LAUNCH = 1e-6  # seconds for the shortest kernel, overlapped with its neighbours
 PROBE_ROWS, PROBE_WIDTH = 240, 512  # for each thread or multiprocessor: it fits a core's own cache
 
@@ -23,18 +25,18 @@ class Peaks:
     bytes: float
     shortest: float  # seconds
     origin: str
+    by_precision: Mapping[str, float] = field(default_factory=dict)  # operations, where they are known to differ
 
-    def floor(self, operations: int, traffic: int) -> tuple[float, str]:
+    def floor(self, operations: int, traffic: int, precision: str = "") -> tuple[float, str]:
         """In seconds, and what sets it."""
-        return max(
-            (operations / self.operations, "arithmetic"), (traffic / self.bytes, "memory"), (self.shortest, "launch")
-        )
+        peak = self.by_precision.get(precision, self.operations)
+        return max((operations / peak, "arithmetic"), (traffic / self.bytes, "memory"), (self.shortest, "launch"))
 
 
 def known_peaks(device: Device, precision: str) -> Peaks | None:
     if "H100" not in device.name:
         return None
-    return Peaks(H100_OPERATIONS[precision], H100_BYTES, GPU_LAUNCH, "an H100's peaks")
+    return Peaks(H100_OPERATIONS[precision], H100_BYTES, GPU_LAUNCH, "an H100's peaks", H100_OPERATIONS)
 
 
 def measured_peaks(device: Device, precision: str) -> Peaks | None:
@@ -42,7 +44,8 @@ def measured_peaks(device: Device, precision: str) -> Peaks | None:
     if peaks := known_peaks(device, precision):
         return peaks
     with contextlib.suppress(CamshaftError, ImportError):  # a GPU without Triton runs engines, but builds none
-        return _measure(device, precision if precision in ("fp32", "tf32") else "fp16")
+        peaks = _measure(device, "fp16" if precision == "int8" else precision)
+        return replace(peaks, by_precision={"int8": INT8_GAIN * peaks.operations})
     return None
 
 

@@ -3,17 +3,18 @@
 import collections
 import statistics
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from camshaft.graph.extents import evaluate
 from camshaft.runtime.engine import Engine
 from camshaft.runtime.program import Repeat, Segment
+from camshaft.runtime.report import LayerReport
 from camshaft.runtime.segment import LoadedSegment, Sizes
 from camshaft.runtime.steps import LoadedHostStep, Runnable
 from camshaft.tools.floors import Peaks
-from camshaft.tools.watching import OpenSegment, all_steps, run_watched
+from camshaft.tools.watching import OpenSegment, all_steps, layers_by_segment, run_watched
 
 RUNS = 7
 Where = tuple[int, int]  # a step's place in `all_steps`, and a launch's number in it
@@ -53,12 +54,14 @@ def time_layers(engine: Engine, inputs: Mapping[str, Any], peaks: Peaks | None) 
         step.run(values, sizes)
 
     run_watched(engine, inputs, note)
-    found: dict[Where, LayerTime] = {}
+    found, layers = dict[Where, LayerTime](), layers_by_segment(engine.program, engine.report)
     for place, step in reversed([(place, step) for place, step in enumerate(steps) if runs[id(step)]]):
         if isinstance(step, Segment):
             opened = OpenSegment(*first_runs[id(step)])
             floors = peaks if opened.device is engine.device else None
-            found |= {(place, number): timed for number, timed in _launches(opened, runs[id(step)], floors)}
+            found |= {
+                (place, number): timed for number, timed in _launches(opened, layers[id(step)], runs[id(step)], floors)
+            }
             continue
         ms = 1e3 * hosts.get(id(step), 0)
         if isinstance(step.work, Repeat):  # its body, which is the next step, ran unwatched
@@ -91,7 +94,9 @@ def _host_seconds(engine: Engine, inputs: Mapping[str, Any]) -> dict[int, float]
     return {key: statistics.median(each[key] for each in rounds) for key in rounds[0]}
 
 
-def _launches(opened: OpenSegment, runs: int, peaks: Peaks | None) -> Iterator[tuple[int, LayerTime]]:
+def _launches(
+    opened: OpenSegment, layers: Sequence[LayerReport], runs: int, peaks: Peaks | None
+) -> Iterator[tuple[int, LayerTime]]:
     frame, device = opened.frame, opened.device
     if not frame.launches:
         return
@@ -104,7 +109,7 @@ def _launches(opened: OpenSegment, runs: int, peaks: Peaks | None) -> Iterator[t
         times = [seconds - call for seconds in times]
     for number, launch, seconds in zip(opened.numbers, frame.launches, times, strict=True):
         operations, traffic = (evaluate(count, opened.sizes) for count in (launch.operations, launch.traffic))
-        floor, bound = peaks.floor(operations, traffic) if peaks else (None, "")
+        floor, bound = peaks.floor(operations, traffic, layers[number].precision) if peaks else (None, "")
         speeds = operations / max(seconds, 1e-9) / 1e9, traffic / max(seconds, 1e-9) / 1e9
         ms, floor_ms = 1e3 * runs * max(seconds, 1e-9), floor and 1e3 * runs * floor
         yield number, LayerTime(launch.name, launch.kind, launch.tactic, ms, floor_ms, *speeds, bound, runs)
