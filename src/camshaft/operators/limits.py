@@ -13,13 +13,18 @@ from camshaft.graph.tensor import Tensor
 MOST_ELEMENTS = 1 << 34  # of one tensor, also if it never reaches memory
 MOST_TERMS = 1 << 38  # of one pooling or reduction, over all its results
 MOST_DIMENSIONS = 32
+MOST_SIZES = 4096  # in one list that is read back when the engine runs, such as the lengths of a Split
 FOLDED_BYTES, FOLDED_PER_STORED = 1 << 30, 32  # constants made at build time: so many, plus a multiple of the file
+
+
+def check_rank(rank: int) -> None:
+    if rank > MOST_DIMENSIONS:
+        raise ModelError(f"a tensor has {rank:,} dimensions, but the limit is {MOST_DIMENSIONS}")
 
 
 def check_size(tensor: Tensor) -> None:
     """At the smallest that its open sizes may be."""
-    if tensor.rank > MOST_DIMENSIONS:
-        raise ModelError(f"a tensor has {tensor.rank:,} dimensions, but the limit is {MOST_DIMENSIONS}")
+    check_rank(tensor.rank)
     if _least(tensor.shape) > MOST_ELEMENTS:
         raise ModelError(f"a tensor of {list(tensor.shape)} is too large: the limit is {MOST_ELEMENTS:,} elements")
     if isinstance(tensor.op, Reduce) and _least(tensor.shape + tensor.op.window) > MOST_TERMS:

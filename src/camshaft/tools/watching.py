@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from camshaft.graph.extents import evaluate
+from camshaft.graph.extents import Size, evaluate, variables
 from camshaft.graph.indexing import concrete
 from camshaft.runtime.engine import Engine
 from camshaft.runtime.program import Body, HostStep, Program, Repeat, Segment, Sighting
@@ -86,7 +86,9 @@ class OpenSegment:
                 self.device.wait()
                 schedule.check()
             done = sighting.after
-            yield sighting, self._read(sighting)
+            used = frozenset().union(*map(variables, (*sighting.shape, *sighting.strides, sighting.offset)))
+            if all(isinstance(x, Size) and x.number in self.sizes for x in used):  # a view's may come later
+                yield sighting, self._read(sighting)
 
     def _read(self, sighting: Sighting) -> np.ndarray:
         shape, strides = concrete(sighting.shape, self.sizes), concrete(sighting.strides, self.sizes)

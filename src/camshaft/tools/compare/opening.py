@@ -20,7 +20,7 @@ def open_sides(a: Path, b: Path | None, reading: Reading, device: str, threads: 
     paths = [a] if b is None else [a, b]
     load = functools.partial(api.load, device=device, threads=threads, key=reading.key)
     stored = {path: engine_file.read(path, reading.key) for path in paths if is_container(path)}
-    engines = {path: EngineSide(load(path), str(path), _scales(stored[path])) for path in stored}
+    engines = {path: EngineSide(load(path), str(path), stored[path].options) for path in stored}
     engine = next(iter(engines.values()), None)
 
     def side(path: Path) -> Side:
@@ -36,12 +36,6 @@ def open_sides(a: Path, b: Path | None, reading: Reading, device: str, threads: 
     if engine is None or (source := stored[a].source) is None:
         raise OptionError(f"{a} is not an engine with its model inside; name a second file to compare it with")
     return engine, ModelSide(_cut_like(reread(source), engine), source.name)
-
-
-def _scales(stored: engine_file.Stored) -> dict[str, float]:
-    """A tensor with gains was changed channel by channel before it was rounded, so one scale does not undo it."""
-    scales, gains = (stored.options.get(name, {}) for name in ("scales", "gains"))
-    return {name: scale for name, scale in scales.items() if name not in gains}
 
 
 def _cut_like(model: Model, engine: Side | None) -> Model:

@@ -66,17 +66,19 @@ class Side(ABC):
 
 
 class EngineSide(Side):
-    def __init__(self, engine: Engine, name: str, scales: Mapping[str, float] | None = None) -> None:
-        """`scales` are those of its calibration. A float tensor that survives only as bytes is shown by them."""
+    def __init__(self, engine: Engine, name: str, options: Mapping[str, Any] | None = None) -> None:
+        """`options` are those of its build. By their scales, a tensor that survives as bytes is shown in floats."""
+        scales, gains = ((options or {}).get(name, {}) for name in ("scales", "gains"))
         self.engine, self.name, self.precision = engine, name, engine.report.precision
         self.runner, self.outputs = f"{engine.device.name}, {self.precision}", [x.name for x in engine.outputs]
         steps = engine.program.body.steps
         self._stored = {seen.name for step in steps if isinstance(step, Segment) for seen in step.plans[0].sightings}
         self._quantized = {
             f"{name}/quantized": (name, scale)
-            for name, scale in (scales or {}).items()
-            if f"{name}/quantized" in self._stored and name not in self._stored
+            for name, scale in scales.items()
+            if f"{name}/quantized" in self._stored and name not in self._stored and name not in gains
         }
+        self._stored -= set(gains)  # these were scaled channel by channel, and their readers' weights undo that
 
     @property
     def input_names(self) -> list[str]:
