@@ -131,3 +131,9 @@ def test_halves_are_kept_from_huge_masks_and_from_squares(simulated):
     )
     engine = agrees(proto, feed, device=simulated, precision="fp16")
     assert [layer.dtype for layer in engine.report.layers[:2]] == ["float32", "float16"]
+
+
+def test_padding_folds_through_the_transpose_of_a_channels_last_model():
+    body = "a = Pad(x, p) b = Transpose<perm=[0,3,1,2]>(a) c = Conv(b, w) y = GlobalAveragePool(c)"
+    proto = model(body, {"x": ["N", 8, 7, 3]}, p=[0, 0, 1, 0, 0, 2, 0, 0], w=weights(16, 3, 3, 3))
+    assert kinds(agrees(proto, {"x": noise(2, 8, 7, 3)})) == ["Conv 3x3", "Reduce"]

@@ -9,7 +9,7 @@ from camshaft.graph import compose
 from camshaft.graph.evaluation import evaluate_scalar
 from camshaft.graph.extents import Axis, at_most, variables
 from camshaft.graph.indexing import axes, concrete, is_static
-from camshaft.graph.primitives import Compute, Concat, Contraction, Conv, Map
+from camshaft.graph.primitives import Compute, Concat, Contraction, Conv, Map, View
 from camshaft.graph.scalars import FLOAT32, Scalar, literal, partial, rewrite, rounds, walk, with_args
 from camshaft.graph.tensor import Tensor
 from camshaft.passes.driver import Context
@@ -69,15 +69,18 @@ def extend_concat(tensor: Tensor, context: Context) -> Tensor | None:
 def fold_padding(tensor: Tensor, context: Context) -> Tensor | None:
     """A convolution reads zeros outside its input anyway."""
     op = tensor.op
-    if not isinstance(op, Conv) or op.transposed or not isinstance(op.x.op, Map):
+    if not isinstance(op, Conv) or op.transposed:
         return None
-    load, here = op.x.op.body, axes(op.x.shape)
-    if load.op != "padded" or load.args[-1] is not literal(0, load.dtype) or load.position is None:
+    padded, order = _before_transposing(op.x)
+    load = padded.op.body if isinstance(padded.op, Map) else None
+    if load is None or load.op != "padded" or load.args[-1] is not literal(0, load.dtype) or load.position is None:
         return None
-    source = load.value
-    if source.rank != op.x.rank or source.shape[:2] != op.x.shape[:2] or source.dtype != op.x.dtype:
+    if load.value.rank != op.x.rank or load.value.dtype != op.x.dtype:
         return None
-    before = [position - read for position, read in zip(here, load.position, strict=True)]
+    source = compose.transpose(load.value, order)
+    if source.shape[:2] != op.x.shape[:2]:
+        return None
+    before = [axes(padded.shape)[dimension] - load.position[dimension] for dimension in order]
     if before[:2] != [0, 0] or any(isinstance(v, Axis) for shift in before for v in variables(shift)):
         return None
     if not all(
@@ -86,6 +89,15 @@ def fold_padding(tensor: Tensor, context: Context) -> Tensor | None:
         return None  # it crops
     pads = tuple(mine + theirs for mine, theirs in zip(op.pads, before[2:], strict=True))
     return compose.make(dataclasses.replace(op, x=source, pads=pads), tensor.shape, tensor.dtype)
+
+
+def _before_transposing(x: Tensor) -> tuple[Tensor, tuple[int, ...]]:
+    """A model with its channels last pads first, and only then puts them second."""
+    if isinstance(x.op, View) and x.op.source.rank == x.rank:
+        order, here = (0, x.rank - 1, *range(1, x.rank - 1)), axes(x.shape)
+        if all(x.op.index[d] == here[at] and x.op.source.shape[d] == x.shape[at] for at, d in enumerate(order)):
+            return x.op.source, order
+    return x, tuple(range(x.rank))
 
 
 def fold_scaling(tensor: Tensor, context: Context) -> Tensor | None:
