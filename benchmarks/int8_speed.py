@@ -41,7 +41,11 @@ def compare(name, arguments):
         engines.setdefault(engine.report.precision, engine)
     runs = {label: engine.run for label, engine in engines.items()}
     if arguments.device == "cpu":
-        runs["ONNX Runtime int8"] = onnx_runtime(quantize_static(path, data), arguments.threads)
+        for kind in "QUInt8", "QInt8":
+            runs[f"ONNX Runtime {kind}"] = onnx_runtime(
+                quantize_static(path, data, activations=kind), arguments.threads
+            )
+        runs["ONNX Runtime fp32"] = onnx_runtime(path, arguments.threads)
         timers = {label: lambda run=run: seconds(run, feed) for label, run in runs.items()}
     else:
         timers = {label: lambda x=x: statistics.median(compute_seconds(x, feed, 0.1)) for label, x in engines.items()}
@@ -52,7 +56,7 @@ def compare(name, arguments):
     for label, run in runs.items():
         error = np.linalg.norm(next(iter(run(feed).values())) - wanted) / np.linalg.norm(wanted)
         print(
-            f"  {label:18} {times[label] * 1e3:8.3f} ms  {times[label] / times['int8']:5.2f}x int8's  error {error:.1e}"
+            f"  {label:20} {times[label] * 1e3:8.3f} ms  {times[label] / times['int8']:5.2f}x int8's  error {error:.1e}"
         )
 
 

@@ -8,8 +8,8 @@ import onnxruntime
 from onnxruntime import quantization
 
 
-def quantize_static(path, feeds, method="MinMax"):
-    """The path of the quantised model. Activations are unsigned, which its x86 kernels are fastest on."""
+def quantize_static(path, feeds, method="MinMax", activations="QUInt8"):
+    """The path of the quantised model."""
 
     class Reader(quantization.CalibrationDataReader):
         remaining = iter(feeds)
@@ -17,10 +17,10 @@ def quantize_static(path, feeds, method="MinMax"):
         def get_next(self):
             return next(self.remaining, None)
 
-    prepared, quantized = path.with_suffix(".prepared.onnx"), path.with_suffix(f".{method}.onnx")
+    prepared, quantized = path.with_suffix(".prepared.onnx"), path.with_suffix(f".{method}.{activations}.onnx")
     quantization.quant_pre_process(path, prepared, skip_symbolic_shape=True)
     quantization.quantize_static(
-        prepared, quantized, Reader(), per_channel=True, activation_type=quantization.QuantType.QUInt8,
+        prepared, quantized, Reader(), per_channel=True, activation_type=quantization.QuantType[activations],
         calibrate_method=quantization.CalibrationMethod[method],
     )  # fmt: skip
     return quantized

@@ -12,7 +12,19 @@ from typing import Any
 
 import numpy as np
 
-from camshaft.graph.extents import Atom, Axis, Extent, Shape, as_atom, at_most, evaluate, product, slope, substitute
+from camshaft.graph.extents import (
+    Atom,
+    Axis,
+    Extent,
+    Shape,
+    as_atom,
+    at_most,
+    evaluate,
+    minimum,
+    product,
+    slope,
+    substitute,
+)
 from camshaft.graph.indexing import affine, axes, axis, bind, concrete, dense_strides, is_static, unflatten
 from camshaft.graph.layer import Layer, Operand
 from camshaft.graph.primitives import Contraction, Conv, Map, Normalize, Reduce, Stage, loads
@@ -81,6 +93,22 @@ def count_of(some: Sequence[Axis]) -> Extent:
 def spread(position: Extent, over: Sequence[Axis]) -> At:
     """Each axis's coordinate, given one position that counts through all of them."""
     return bind([each.value for each in over], unflatten(position, [each.extent for each in over]))
+
+
+def strip_of(
+    number: Extent,
+    length: int,
+    extent: Extent,
+    hide: Callable[[Extent, Extent], Extent] = lambda position, below: position,
+) -> list[Extent]:
+    """The positions of one strip. At the end of the axis, some are worked out twice rather than masked."""
+    if length == 1:
+        return [number]
+    if extent % length != 0 and not at_most(length, extent):
+        return [hide(minimum(number * length + step, extent - 1), extent) for step in range(length)]
+    start = number * length if extent % length == 0 else minimum(number * length, extent - length)
+    first = hide(start, extent - length + 1)
+    return [first + step for step in range(length)]
 
 
 def each_point(

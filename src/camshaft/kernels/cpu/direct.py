@@ -12,10 +12,10 @@ from camshaft.graph.indexing import concrete, flatten, unflatten
 from camshaft.graph.layer import Layer
 from camshaft.graph.scalars import FLOAT32, INT32, INT64, TRUE, UINT8, DType, Scalar, every, lift
 from camshaft.kernels.cpu.dsl import Value
-from camshaft.kernels.cpu.loops import strip_of
 from camshaft.kernels.cpu.memory import Pointer
 from camshaft.kernels.cpu.tiles import ByteTile, Prefetch, Tile, in_words, tile_shapes
 from camshaft.kernels.cpu.writer import Writer
+from camshaft.kernels.nest import strip_of
 from camshaft.kernels.product import MatrixProduct, Product, padded_to, product_of
 from camshaft.kernels.reads import read
 from camshaft.kernels.tactic import Code, Machine, Tactic
@@ -84,7 +84,9 @@ class _Generator:
                 for first, columns in self._panel((group * tactic.group + panel) * self.width):
                     vectors = -(-columns // code.lanes) if isinstance(columns, int) else tactic.vectors
                     with code.loop(height, below=tactic.block) as tile:
-                        rows = strip_of(code, code.let(block * tactic.block + tile, tiles), tactic.rows, product.rows)
+                        rows = strip_of(
+                            code.let(block * tactic.block + tile, tiles), tactic.rows, product.rows, code.let
+                        )
                         sums = self._new_tile(vectors)
                         place = _Place(rows, section, first, columns, part, number, tile)
                         self._tile(sums, place, self.saved + (panel * tactic.block + tile) * tactic.rows * self.width)

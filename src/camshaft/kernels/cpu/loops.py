@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from camshaft.graph.extents import Extent, at_most, ceil_divide, minimum, product, substitute
+from camshaft.graph.extents import Extent, at_most, ceil_divide, product, substitute
 from camshaft.graph.functions import neutral
 from camshaft.graph.layer import Layer
 from camshaft.graph.primitives import Contraction, Stage
@@ -13,7 +13,18 @@ from camshaft.kernels.cpu import operations
 from camshaft.kernels.cpu.dsl import Value, Variable
 from camshaft.kernels.cpu.memory import active_lanes
 from camshaft.kernels.cpu.writer import Writer
-from camshaft.kernels.nest import NESTED, UNROLLED, At, LoopTactic, Nest, count_of, each_point, nest_of, spread
+from camshaft.kernels.nest import (
+    NESTED,
+    UNROLLED,
+    At,
+    LoopTactic,
+    Nest,
+    count_of,
+    each_point,
+    nest_of,
+    spread,
+    strip_of,
+)
 from camshaft.kernels.tactic import Code, Machine, Tactic
 
 TASK_WORK = 16384  # vector terms in one task
@@ -42,7 +53,7 @@ class Across(LoopTactic):
             origins: list[At] = [dict(zip(rows, numbers, strict=True))]
             if rows:
                 origins = [
-                    origins[0] | {rows[-1]: at} for at in strip_of(code, numbers[-1], self.strip, rows[-1].extent)
+                    origins[0] | {rows[-1]: at} for at in strip_of(numbers[-1], self.strip, rows[-1].extent, code.let)
                 ]
             span = () if pieces == 1 else (part * piece, part * piece + piece)
             for lanes, count in code.vectors(length, *span) if run else [(0, None)]:
@@ -67,16 +78,6 @@ class Across(LoopTactic):
                 code.put(
                     substitute(nest.address, point | inner), code.value(nest.body, point | inner, done, count), count
                 )
-
-
-def strip_of(code: Writer, number: Extent, length: int, extent: Extent) -> list[Extent]:
-    """The positions of one strip. At the end of the axis, some are worked out twice rather than masked."""
-    if length == 1:
-        return [number]
-    if at_most(length, extent):
-        first = code.let(minimum(number * length, extent - length), extent - length + 1)
-        return [first + step for step in range(length)]
-    return [code.let(minimum(number * length + step, extent - 1), extent) for step in range(length)]
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from camshaft.graph.indexing import axes, bind, concrete
 from camshaft.graph.layer import Layer, Operand
 from camshaft.graph.primitives import Phase, Recurrent, gate_product
 from camshaft.kernels.cpu.dsl import Value
-from camshaft.kernels.cpu.loops import strip_of
 from camshaft.kernels.cpu.tiles import Tile
 from camshaft.kernels.cpu.writer import Writer
+from camshaft.kernels.nest import strip_of
 from camshaft.kernels.reads import read, with_reads
 from camshaft.kernels.tactic import Code, Machine, Tactic
 from camshaft.runtime.cpu.targets import TARGETS
@@ -39,7 +39,7 @@ class _Generator:
         order = (directions, ceil_divide(batch, self.tactic.samples))
         with code.tasks(order[0] * order[1]) as task:
             direction, strip = code.coordinates(task, order)
-            samples = strip_of(code, strip, self.tactic.samples, batch)
+            samples = strip_of(strip, self.tactic.samples, batch, code.let)
             for unit in self._units(0, direction, samples):
                 for state, start in enumerate(op.initial):
                     (self.partials[state] + unit.offset).store(code.value(with_reads(start), unit.at, count=unit.count))

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from camshaft.graph.extents import Axis, Extent, at_most, ceil_divide, minimum, product, substitute
+from camshaft.graph.extents import Extent, at_most, ceil_divide, product, substitute
 from camshaft.graph.functions import neutral
 from camshaft.graph.indexing import unflatten
 from camshaft.graph.layer import Layer
@@ -13,7 +13,18 @@ from camshaft.graph.primitives import Contraction, Stage
 from camshaft.graph.scalars import BOOL
 from camshaft.kernels.cuda import operations
 from camshaft.kernels.cuda.writer import Writer, power_of_two
-from camshaft.kernels.nest import NESTED, UNROLLED, At, LoopTactic, Nest, count_of, each_point, nest_of, spread
+from camshaft.kernels.nest import (
+    NESTED,
+    UNROLLED,
+    At,
+    LoopTactic,
+    Nest,
+    count_of,
+    each_point,
+    nest_of,
+    spread,
+    strip_of,
+)
 from camshaft.kernels.tactic import Code, Machine, Tactic
 
 LONGEST_HELD = 8192  # elements of a row that stay in registers between its stages
@@ -35,10 +46,11 @@ class Across(LoopTactic):
     def generate(self, layer: Layer, target: str) -> Code:
         code, nest = Writer(layer, target), nest_of(layer)
         steps = [1] * (len(nest.outer) - 1 - len(self.patch)) + [*self.patch, 1][: len(nest.outer)]
-        counts = [ceil_divide(axis.extent, step) for axis, step in zip(nest.outer, steps, strict=True)]
+        extents = [axis.extent for axis in nest.outer]
+        counts = list(map(ceil_divide, extents, steps))
         tasks = ceil_divide(product(counts), self.block)
         flat = code.span(code.task(tasks) * self.block, self.block, product(counts))
-        choices = [_strip(*each) for each in zip(unflatten(flat, counts), steps, nest.outer, strict=True)]
+        choices = [strip_of(*each) for each in zip(unflatten(flat, counts), steps, extents, strict=True)]
         points: list[At] = [dict(zip(nest.outer, point, strict=True)) for point in itertools.product(*choices)]
         code.await_inputs()
         partials: list[list[str]] = [[] for _ in points]
@@ -55,15 +67,6 @@ class Across(LoopTactic):
             for point, value in zip(points, values, strict=True):
                 code.put(substitute(nest.address, point | inner), value, [flat], [self.block])
         return code.finish(tasks, self.warps)
-
-
-def _strip(number: Extent, length: int, axis: Axis) -> list[Extent]:
-    """At the end of the axis, some positions are worked out twice rather than masked."""
-    if axis.extent % length == 0:
-        return [number * length + step for step in range(length)]
-    if at_most(length, axis.extent):
-        return [minimum(number * length, axis.extent - length) + step for step in range(length)]
-    return [minimum(number * length + step, axis.extent - 1) for step in range(length)]
 
 
 @dataclass(frozen=True)
