@@ -159,7 +159,10 @@ def load(
     from camshaft.builder.progress import Progress
     from camshaft.readers import reread
 
-    options = Options(**stored.options)
+    try:
+        options = Options(**stored.options)
+    except TypeError:
+        raise EngineFileError(f"{name} has options that are damaged or from a newer camshaft; build it again") from None
     model = _cut(reread(stored.source), options.inputs, options.outputs)
     engine = build_engine(model, _device_to_build_on(device, threads), options, True, Progress())
     engine.key = stored.key

@@ -22,7 +22,7 @@ from camshaft.builder.options import Options
 from camshaft.builder.programs import Built, compile_model
 from camshaft.builder.progress import Progress
 from camshaft.builder.timings import Timings
-from camshaft.builder.verification import Verifier
+from camshaft.builder.verification import UNFINISHED, Verifier
 from camshaft.builder.widening import layers_at_fault, out_of_range
 from camshaft.builder.workshop import Workshop
 from camshaft.errors import InputError, OptionError, VerificationError
@@ -135,7 +135,8 @@ class _Build:
             raise VerificationError(f"verification failed: {found.detail}; {remedy} real inputs to verify on")
         built.engine.report.verification = found
         with contextlib.suppress(InputError):  # the made-up inputs do not suit the model, as the verification says
-            _time(built.engine, feeds[0])
+            if UNFINISHED not in found.detail:  # the engine would loop for as long
+                _time(built.engine, feeds[0])
         return built
 
     def _hasty(self, **changes: Any) -> Workshop:

@@ -1,7 +1,7 @@
 """The choices that shape an engine. They are stored with it, so that a rebuild makes the same one."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -49,7 +49,8 @@ class Options:
         if not isinstance(self.shapes, Mapping):
             raise OptionError(f"shapes must be a dict from input names to shapes, not {self.shapes!r}")
         for name, given in ("inputs", self.inputs), ("outputs", self.outputs):
-            if isinstance(given, str) or (given is not None and not given):
+            is_list = isinstance(given, Collection) and not isinstance(given, str | Mapping)
+            if given is not None and not (is_list and given and all(isinstance(x, str) for x in given)):
                 raise OptionError(f"{name} must be a list of tensor names, not {given!r}")
 
     @property

@@ -28,6 +28,7 @@ KEPT_BITS = {
 }  # of an input's mantissa, to see how sensitive the model is
 WIDENING = 8
 INT8_WIDENING = 3  # there, rounding the inputs already shifts as many steps as any other rounding can
+UNFINISHED = "did not finish"
 PATIENCE = 120  # seconds for the reference, on inputs that were made up
 # A rounding error can flip what these decide, and change everything after them.
 DECISIONS = frozenset(
@@ -115,7 +116,7 @@ class Verifier:
             return self._as_amounts(dict(zip(names, self._session.run(None, dict(feed), options), strict=True)))
         except Exception as error:  # its errors share no base class
             raise NoReferenceError(
-                "did not finish" if options.terminate else f"failed ({str(error).strip()[-200:]})"
+                UNFINISHED if options.terminate else f"failed ({str(error).strip()[-200:]})"
             ) from error
         finally:
             alarm.cancel()

@@ -77,8 +77,8 @@ def _is_foldable(tensor: Tensor) -> bool:
         return False
     if not tensor.variables <= set(map(extents.as_atom, axes(tensor.shape) + axes(window, "r"))):
         return False
-    work = _count(tensor.shape + window)
-    return work <= LARGEST_GROWN + 4 * sum(_count(source.shape) for source in tensor.inputs)
+    given = sum(_count(source.shape) for source in tensor.inputs)
+    return _count(tensor.shape + window) <= LARGEST_GROWN + min(4 * given, given + 16 * LARGEST_GROWN)
 
 
 def element_of(tensor: Tensor, index: Shape) -> Scalar:

@@ -3,12 +3,13 @@
 Everything happens as early as it can, so there are as few graphs as the host steps allow.
 """
 
+import collections
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from camshaft.graph import extents
 from camshaft.graph.extents import Atom, Size
-from camshaft.graph.primitives import Input, map_sources
+from camshaft.graph.primitives import Input, View, map_sources
 from camshaft.graph.tensor import Graph, Requirement, Tensor, in_order
 from camshaft.operators.scopes import HostOp, Scope
 
@@ -40,8 +41,9 @@ def live_hosts(scope: Scope) -> list[HostOp]:
     for host in reversed(scope.hosts):
         if not scope.outputs or not tensors.isdisjoint(host.results) or not sizes.isdisjoint(host.sizes):
             live.append(host)
-            fresh = set(in_order(host.inputs)) - tensors
-            tensors, sizes = tensors | fresh, sizes | sizes_of(fresh) | _needs(host)
+            fresh = in_order(host.inputs, tensors)
+            tensors.update(fresh)
+            sizes.update(sizes_of(fresh), _needs(host))
     return live[::-1]
 
 
@@ -51,11 +53,9 @@ def split_into_stages(scope: Scope) -> Staged:
 
     def settle(results: Iterable[Tensor]) -> int:
         """A host step of stage n runs after the graph of stage n, and its results belong to the next."""
-        for tensor in in_order(results := list(results)):
-            if tensor not in stage:
-                stage[tensor] = max(
-                    (stage.get(x, 0) for x in [*tensor.inputs, *(sizes_of([tensor]) if hosts else ())]), default=0
-                )
+        for tensor in in_order(results := list(results), stage):
+            needs = [*tensor.inputs, *(sizes_of([tensor]) if hosts else ())]
+            stage[tensor] = max((stage.get(x, 0) for x in needs), default=0)
         return max((stage[tensor] for tensor in results), default=0)
 
     for host in hosts:
@@ -70,33 +70,35 @@ def split_into_stages(scope: Scope) -> Staged:
     ]
     passed = {t: f"\0passed{number}" for number, t in enumerate(crossing) if t not in names}
     results = {f"\0result{number}": tensor for number, tensor in enumerate(scope.outputs)}
-    unknown = {size for host in scope.hosts if host not in hosts for size in host.sizes}
-    checks = {r: extents.variables(r.surplus).union(*map(extents.variables, r.quoted)) for r in scope.requirements}
-    steps: list[Graph | HostOp] = []
-    for number in range(max(stage.values(), default=0) + 1):
-        outputs = {
-            name: t for name, t in [*((name, t) for t, name in passed.items()), *results.items()] if stage[t] == number
-        }
-        due = [
-            r
-            for r, used in checks.items()
-            if unknown.isdisjoint(used) and max((stage.get(v, 0) for v in used), default=0) == number
-        ]
-        if outputs or due:
-            earlier = {
-                t: Tensor(Input(name), t.shape, t.dtype) for t, name in passed.items() if stage[t] < number and t.inputs
-            }
-            steps.append(_graph(outputs, earlier, due, scope.named))
-        steps += [host for host in hosts if stage[host] == number]
-    return Staged(steps, names | passed, list(results))
+    outputs = collections.defaultdict[int, dict[str, Tensor]](dict)
+    for name, tensor in [*((name, t) for t, name in passed.items()), *results.items()]:
+        outputs[stage[tensor]][name] = tensor
+    due = collections.defaultdict[int, list[Requirement]](list)
+    unknown = {size for host in scope.hosts if host not in stage for size in host.sizes}
+    for requirement in dict.fromkeys(scope.requirements):
+        used = extents.variables(requirement.surplus).union(*map(extents.variables, requirement.quoted))
+        if unknown.isdisjoint(used):
+            due[max((stage.get(v, 0) for v in used), default=0)].append(requirement)
+    named = collections.defaultdict[int | None, dict[str, Tensor]](dict)
+    for name, tensor in scope.named.items():
+        is_unread_view = isinstance(tensor.op, View) and tensor not in stage
+        named[stage.get(tensor.inputs[0] if is_unread_view else tensor)][name] = tensor
+
+    graphs, earlier = dict[int, Graph](), dict[Tensor, Tensor]()
+    for number in sorted(outputs.keys() | due.keys()):
+        graphs[number] = _graph(outputs[number], earlier, due[number], named[number])
+        made = [t for t in outputs[number].values() if t in passed and t.inputs]
+        earlier |= {t: Tensor(Input(passed[t]), t.shape, t.dtype) for t in made}
+    staged: list[tuple[int, Graph | HostOp]] = [*graphs.items(), *((stage[host], host) for host in hosts)]
+    return Staged([step for _, step in sorted(staged, key=lambda pair: pair[0])], names | passed, list(results))
 
 
 def _graph(
     outputs: dict[str, Tensor], earlier: dict[Tensor, Tensor], requirements: list[Requirement], named: dict[str, Tensor]
 ) -> Graph:
-    new = dict(earlier)
-    for tensor in in_order(outputs.values()) if earlier else ():
-        if tensor not in new and any(source in new for source in tensor.inputs):
+    new = collections.ChainMap[Tensor, Tensor]({}, earlier)
+    for tensor in in_order(outputs.values(), earlier) if earlier else ():
+        if any(source in new for source in tensor.inputs):
             new[tensor] = Tensor(
                 map_sources(tensor.op, lambda source: new.get(source, source)), tensor.shape, tensor.dtype
             )

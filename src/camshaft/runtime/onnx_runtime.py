@@ -7,6 +7,7 @@ import numpy as np
 
 
 def open_session(model: bytes, external: Mapping[str, memoryview], optimized: bool, threads: int = 0) -> Any:
+    """The caller keeps `external` alive for as long as the session."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -17,4 +18,6 @@ def open_session(model: bytes, external: Mapping[str, memoryview], optimized: bo
     if external:
         contents = [np.frombuffer(data, np.uint8) for data in external.values()]
         options.add_external_initializers_from_files_in_memory(list(external), contents, [len(c) for c in contents])
+        for setting in "use_external_initializer_file_buffers_directly", "disable_prepacking":  # either would copy them
+            options.add_session_config_entry(f"session.{setting}", "1")
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
