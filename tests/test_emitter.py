@@ -6,7 +6,7 @@ import pytest
 from models import assert_close, build, model, noise, reference
 
 from camshaft import ModelError
-from camshaft.readers.emitter import SOURCE, Emitter, finishing
+from camshaft.readers.emitter import SOURCE, Emitter
 
 
 def proto_of(op, **outputs):
@@ -66,7 +66,7 @@ def test_operands_that_do_not_fit_are_named():
 
 
 def test_weights_too_large_for_one_message_become_external(monkeypatch):
-    monkeypatch.setattr(finishing, "MOST_INLINE_BYTES", 100)
+    monkeypatch.setattr("camshaft.readers.model.MOST_INLINE_BYTES", 100)
     op, weights = Emitter(), noise(32, 32)
     read = op.finish({"y": op.input("x", np.float32, [32]) + weights}, "test")
     (stored,) = read.ir.graph.initializers.values()

@@ -9,11 +9,10 @@ import onnx_ir as ir
 from camshaft.readers.emitter.pruning import prune
 from camshaft.readers.emitter.value import Value
 from camshaft.readers.model import Model
+from camshaft.readers.onnx_file import reread
 from camshaft.runtime.source import ModelSource
 
 IR_VERSION = 10
-MOST_INLINE_BYTES = 1800 << 20  # a protobuf message ends at 2 GiB
-WEIGHTS = "weights.data"
 
 
 class Names:
@@ -40,15 +39,12 @@ def finished(graph: ir.Graph, name: str) -> Model:
         value.name = names.new(str(value.name))
     for node in graph.all_nodes():
         node.name = node_names.new(str(node.name))
-    source = ModelSource(name, memoryview(b""))
     for value in constants:
         value.const_value = tensor_of(value)
         graph.register_initializer(value)
-    if sum(value.array.nbytes for value in constants if value.array is not None) > MOST_INLINE_BYTES:
-        source.external[WEIGHTS] = _moved_out(constants)
-    proto = ir.to_proto(ir.Model(graph, ir_version=IR_VERSION, producer_name="camshaft"))
-    source.onnx = memoryview(proto.SerializeToString())
-    return Model(ir.from_proto(proto), source)  # afresh, since dropped nodes still count as uses of the values here
+    model = Model(ir.Model(graph, ir_version=IR_VERSION, producer_name="camshaft"), ModelSource(name, memoryview(b"")))
+    model.store()
+    return reread(model.source)  # afresh, since dropped nodes still count as uses of the values here
 
 
 def constants_of(nodes: Iterable[ir.Node]) -> list[Value]:
@@ -62,16 +58,3 @@ def tensor_of(value: Value) -> ir.TensorProtocol:
         texts = [text.encode() if isinstance(text, str) else bytes(text) for text in value.array.flat]
         return ir.StringTensor(texts, shape=ir.Shape(value.array.shape), name=value.name)
     return ir.Tensor(np.asarray(value.array, order="C"), name=value.name)
-
-
-def _moved_out(constants: list[Value]) -> memoryview:
-    data = bytearray()
-    for value in constants:
-        tensor = value.const_value
-        if isinstance(tensor, ir.Tensor) and tensor.nbytes > 1024:
-            data += bytes(-len(data) % 64)
-            value.const_value = ir.ExternalTensor(
-                WEIGHTS, len(data), tensor.nbytes, tensor.dtype, shape=tensor.shape, name=str(value.name)
-            )
-            data += tensor.tobytes()
-    return memoryview(data)

@@ -111,7 +111,7 @@ def fold(op_type: str, inputs: Sequence[Value | None], attributes: Mapping[str, 
 
 
 def _computed(op_type: str, inputs: Sequence[Any], attributes: Mapping[str, Any], result: Value) -> np.ndarray | None:
-    arrays = [None if x is None else x.array for x in inputs]
+    arrays: list[Any] = [None if x is None else x.array for x in inputs]
     if op_type == "Range":
         count = (float(arrays[1]) - float(arrays[0])) / float(arrays[2]) if arrays[2] else math.inf
     elif op_type == "NonZero":
@@ -196,7 +196,7 @@ def _product(factors: Sequence[Dimension]) -> Dimension:
 
 
 def _reshaped(x: Value, asked: list[Dimension], allows_zero: bool) -> list[Dimension]:
-    old = [None] * len(asked) if x.shape is None else list(x.dimensions)
+    old: list[Dimension] = [None] * len(asked) if x.shape is None else list(x.dimensions)
     new = [old[at] if size == 0 and not allows_zero else size for at, size in enumerate(asked)]
     if -1 not in new:
         return new

@@ -83,7 +83,7 @@ def infer(
     }
     try:
         found = onnx.shape_inference.infer_node_outputs(
-            schema, node, types, data, [onnx.helper.make_opsetid("", opset)]
+            schema, node, types, data, opset_imports=[onnx.helper.make_opsetid("", opset)]
         )
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError) as error:
         shown = ", ".join(x.described() for x in named.values())

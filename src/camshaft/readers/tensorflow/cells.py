@@ -12,17 +12,12 @@ import numpy as np
 
 from camshaft.readers.emitter import Value
 from camshaft.readers.tensorflow.operators.lists import first_items
-from camshaft.readers.tensorflow.sums import NoMatch, Sum, activation, is_all, plain, sum_of, width
-from camshaft.readers.tensorflow.turn import State, Turn, made_by
-
-
-def _either_way(x: Value, op_type: str) -> list[tuple[Value, Value]]:
-    operands = [plain(each) for each in made_by(plain(x), op_type)]
-    return list(zip(operands, operands[::-1], strict=True))
+from camshaft.readers.tensorflow.sums import NoMatch, Sum, Sums, activation, axis_in, either_way, is_all, plain, width
+from camshaft.readers.tensorflow.turn import State, Turn, made_by, operands
 
 
 def _factor(x: Value, known: Value) -> Value:
-    for a, b in _either_way(x, "Mul"):
+    for a, b in either_way(x, "Mul"):
         if b is known:
             return a
     raise NoMatch
@@ -33,6 +28,7 @@ class Cells:
         self.turn, self.op = turn, turn.op
         self.sequences: dict[Value, Value] = {}  # for a matrix of the body, its value in every turn
         self.lengths: dict[Value, Value | None] = {}  # for a cell's new state, where each sample ends
+        self.sums = Sums({self._unmasked(state.after, state.argument)[0] for state in turn.states})
 
     def replace_results(self) -> None:
         """A cell that reads another's output is found once that one is."""
@@ -47,17 +43,17 @@ class Cells:
     def _replace(self, state: State) -> bool:
         new, lengths = self._unmasked(state.after, state.argument)
         for cell in self._lstm, self._gru, self._plain:
-            for operands in _either_way(new, "Add") + _either_way(new, "Mul") or [(new, new)]:
+            for pair in either_way(new, "Add") + either_way(new, "Mul") or [(new, new)]:
                 with contextlib.suppress(NoMatch, RecursionError):
-                    self._emit(new, lengths, *cell(state, new, lengths, *operands))
+                    self._emit(new, lengths, *cell(state, new, lengths, *pair))
                     return True
         return False
 
     def _unmasked(self, x: Value, old: Value | None) -> tuple[Value, Value | None]:
         """Past a sample's length, `dynamic_rnn` keeps its old state and gives zeros."""
-        ended, held, new = made_by(x, "Where") or (None, None, None)
+        ended, held, new = operands(x, "Where", 3)
         rows = made_by(ended, "Unsqueeze")
-        time, lengths = made_by(rows[0] if rows else None, "GreaterOrEqual") or (None, None)
+        time, lengths = operands(rows[0] if rows else None, "GreaterOrEqual", 2)
         if (
             time is None
             or not self.turn.is_number(time)
@@ -74,28 +70,28 @@ class Cells:
         last = activation(squashed)
         if not made_by(new, "Mul") or last.name == "HardSigmoid" or last.part != slice(None):
             raise NoMatch
-        for memory, (kept, added) in itertools.product(self.turn.states, _either_way(last.of, "Add")):
+        for memory, (kept, added) in itertools.product(self.turn.states, either_way(last.of, "Add")):
             if self._unmasked(memory.after, memory.argument) != (plain(last.of), lengths):
                 continue
-            for admit, fresh in _either_way(added, "Mul"):
+            for admit, fresh in either_way(added, "Mul"):
                 with contextlib.suppress(NoMatch):
                     *gates, candidate = map(activation, (admit, show, _factor(kept, memory.argument), fresh))
                     if len({gate.name for gate in gates}) == 1:
-                        sums = [self._shares(each.sum(), hidden.argument) for each in (*gates, candidate)]
+                        sums = [self._shares(self.sums.under(each), hidden.argument) for each in (*gates, candidate)]
                         return "LSTM", [hidden, memory], sums, [gates[0].name, candidate.name, last.name], {}
         raise NoMatch
 
     def _gru(self, hidden: State, new: Value, lengths: Value | None, kept: Value, added: Value) -> Any:
         """h = keep * old h + (1 - keep) * candidate."""
         keep = _factor(kept, hidden.argument)
-        for rest, fresh in _either_way(added, "Mul") if made_by(new, "Add") else []:
-            one, subtracted = made_by(rest, "Sub") or (None, None)
+        for rest, fresh in either_way(added, "Mul") if made_by(new, "Add") else []:
+            one, subtracted = operands(rest, "Sub", 2)
             if subtracted is keep and is_all(one, 1):
                 candidate = activation(fresh)
-                for reset, share, is_after in self._resets(candidate.sum(), hidden.argument):
+                for reset, share, is_after in self._resets(self.sums.under(candidate), hidden.argument):
                     gates = [activation(keep), activation(reset)]
                     if gates[0].name == gates[1].name:
-                        sums = [*(self._shares(gate.sum(), hidden.argument) for gate in gates), share]
+                        sums = [*(self._shares(self.sums.under(gate), hidden.argument) for gate in gates), share]
                         return "GRU", [hidden], sums, [gates[0].name, candidate.name], {"linear_before_reset": is_after}
         raise NoMatch
 
@@ -103,15 +99,15 @@ class Cells:
         """The reset gate scales either the old state or its product."""
         for term, matrix in total.terms.items():
             given = Sum({x: each for x, each in total.terms.items() if x is not term}, total.bias)
-            for reset, scaled in _either_way(term, "Mul") if hidden not in given.terms else []:
+            for reset, scaled in either_way(term, "Mul") if hidden not in given.terms else []:
                 if scaled is hidden:
                     yield reset, (given, Sum({hidden: matrix}, np.zeros_like(total.bias))), False
-                elif np.array_equal(matrix, np.eye(len(total.bias))) and set(sum_of(scaled).terms) == {hidden}:
-                    yield reset, (given, sum_of(scaled)), True
+                elif np.array_equal(matrix, np.eye(len(total.bias))) and set(self.sums.of(scaled).terms) == {hidden}:
+                    yield reset, (given, self.sums.of(scaled)), True
 
     def _plain(self, hidden: State, new: Value, lengths: Value | None, *_: Value) -> Any:
         function = activation(new)
-        return "RNN", [hidden], [self._shares(function.sum(), hidden.argument)], [function.name], {}
+        return "RNN", [hidden], [self._shares(self.sums.under(function), hidden.argument)], [function.name], {}
 
     def _shares(self, total: Sum, hidden: Value) -> tuple[Sum, Sum]:
         """The input's share of a gate, and the state's."""
@@ -124,9 +120,8 @@ class Cells:
         """Of a matrix that is an earlier cell's output, or this turn's item of a tensor from outside."""
         if x in self.sequences and self.lengths[x] in (None, lengths):
             return self.sequences[x]
-        source, place = made_by(x, "Gather") or (None, None)
-        node: Any = x.producer()
-        if source is None or not self.turn.is_number(place) or node.attributes.get_int("axis", 0) != 0:
+        source, place = operands(x, "Gather", 2)
+        if source is None or not self.turn.is_number(place) or axis_in(x) != 0:
             raise NoMatch
         if (whole := self.turn.outside(source)) is None or self.turn.count is None:
             raise NoMatch

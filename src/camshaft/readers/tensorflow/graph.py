@@ -8,9 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from camshaft.errors import ModelError
+from camshaft.readers.onnx_file import MOST_NODES
 from camshaft.readers.tensorflow.messages import attributes_of
 
-MOST_NODES = 1_000_000
+DEEPEST = 48  # calls, branches and loops within one another
+TOO_DEEP = f"its calls, branches and loops nest past the limit of {DEEPEST} levels"
 
 
 class Tensor(NamedTuple):
@@ -91,15 +93,28 @@ class Program:
     """A GraphDef: the main graph and the functions that it may call."""
 
     def __init__(self, proto: Any) -> None:
-        count = len(proto.node) + sum(len(function.node_def) for function in proto.library.function)
-        if count > MOST_NODES:
-            raise ModelError(f"it has {count:,} nodes, and camshaft's limit is {MOST_NODES:,}")
+        self._stored = {function.signature.name: function for function in proto.library.function}
+        self._functions: dict[str, Graph] = {}
+        self.size = self._size(proto.node, {}, 0)
         self.main = Graph(_nodes(proto.node))
         self.version: int = proto.versions.producer
         self.groups: dict[str, list[str]] = {}  # of the results of each operator that the file describes
-        self._stored = {function.signature.name: function for function in proto.library.function}
-        self._functions: dict[str, Graph] = {}
         self.describe(function.signature for function in proto.library.function)
+
+    def _size(self, nodes: Any, sizes: dict[str, int], depth: int) -> int:
+        """With each call written out: a few functions that call each other twice can stand for billions of nodes."""
+        if depth > DEEPEST:
+            raise ModelError(TOO_DEEP)
+        total = len(nodes)
+        for node in nodes if self._stored and total <= MOST_NODES else ():
+            named = [x.name for attribute in node.attr.values() for x in (attribute.func, *attribute.list.func)]
+            for name in filter(self.has_function, [node.op, *named]):
+                if name not in sizes:
+                    sizes[name] = self._size(self._stored[name].node_def, sizes, depth + 1)
+                total += sizes[name]
+        if total > MOST_NODES:
+            raise ModelError(f"with each call of a function written out, it is past the limit of {MOST_NODES:,} nodes")
+        return total
 
     def describe(self, operators: Iterable[Any]) -> None:
         self.groups.update({each.name: [result.name for result in each.output_arg] for each in operators})

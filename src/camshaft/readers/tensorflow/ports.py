@@ -33,6 +33,7 @@ NO_OUTPUT = re.compile(
     r"|Save.*|Restore.*|MergeV2.*|.*Summary.*|.*Grad(V\d)?|.*BackpropFilter.*|Switch|Enter|NextIteration|.*Queue.*"
     r"|.*Iterator.*|.*Table.*|TensorArray(Close|Size)?V3"
 )
+LEFT_OVER = re.compile(r"(^|/)(while|cond)(_\d+)?/(Exit|Merge|Identity)(_\d+)?$")  # results that the author did not use
 TRAINING_SCOPE = re.compile(r"(^|/)(gradients|save|report_uninitialized_\w+)(_\d+)?/")
 
 
@@ -165,4 +166,5 @@ def _sources(graph: Graph) -> list[Tensor]:
 def last_nodes(graph: Graph) -> list[Node]:
     """Those that nothing reads, and that do not serve training or saving."""
     last = [node for node in graph.nodes.values() if not graph.readers[node.name]]
-    return [node for node in last if not NO_OUTPUT.fullmatch(node.type) and not TRAINING_SCOPE.search(node.name)]
+    last = [node for node in last if not NO_OUTPUT.fullmatch(node.type) and not TRAINING_SCOPE.search(node.name)]
+    return [node for node in last if not LEFT_OVER.search(node.name)] or last

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +34,9 @@ class Sum:
     def mapped(self, function: Any) -> Sum:
         return Sum({x: function(matrix) for x, matrix in self.terms.items()}, function(self.bias))
 
+    def padded(self, before: int, after: int) -> Sum:
+        return self.mapped(lambda matrix: np.pad(matrix, [(0, 0)] * (matrix.ndim - 1) + [(before, after)]))
+
 
 def width(x: Value) -> int:
     if x.shape is None or x.rank != 2 or not 0 < (size := x.sizes[1] or 0) <= WIDEST:
@@ -59,11 +65,21 @@ def plain(x: Value) -> Value:
     return x
 
 
+def either_way(x: Value, op_type: str) -> list[tuple[Value, Value]]:
+    """Both orders of the operands of the node that makes `x`, if it is of that type."""
+    operands = [plain(each) for each in made_by(plain(x), op_type)]
+    return list(zip(operands, operands[::-1], strict=True))
+
+
+def axis_in(x: Value) -> int | None:
+    node = x.producer()
+    return node.attributes.get_int("axis", 0) if node else None
+
+
 def columns(x: Value) -> tuple[Value, slice] | None:
     """The matrix that `x` is some columns of."""
-    node: Any = x.producer()
     if parts := made_by(x, "Split"):
-        if node.attributes["axis"].value in (1, -1) and parts[1].array is not None:
+        if axis_in(x) in (1, -1) and parts[1].array is not None:
             start = int(parts[1].array[: x.index()].sum())
             return parts[0], slice(start, start + width(x))
     elif (parts := made_by(x, "Slice")) and all(part.array is not None for part in parts[1:]):
@@ -73,37 +89,42 @@ def columns(x: Value) -> tuple[Value, slice] | None:
     return None
 
 
-def sum_of(x: Value) -> Sum:
-    x = plain(x)
-    size, node = width(x), x.producer()
-    operands: Any = node.inputs if node else []
-    match node and node.op_type:
-        case "MatMul" if operands[1].array is not None and operands[1].rank == 2:
-            return sum_of(operands[0]).mapped(lambda matrix: matrix @ operands[1].array)
-        case "Add":
-            return _summand(operands[0], size) + _summand(operands[1], size)
-        case "Mul" | "Div":
-            for a, b in [operands, operands[::-1]] if made_by(x, "Mul") else [operands]:
-                if (row := row_of(b)) is not None and width(a) == size:
-                    factor = row if made_by(x, "Mul") else 1 / row
-                    return sum_of(a).mapped(lambda matrix, factor=factor: matrix * factor)
-        case "Concat" if node and node.attributes["axis"].value in (1, -1):
-            total, start = Sum({}, np.zeros(size, x.element)), 0
-            for part in operands:
-                amounts = (start, size - (start := start + width(part)))
-                total += sum_of(part).mapped(lambda m, amounts=amounts: np.pad(m, [(0, 0)] * (m.ndim - 1) + [amounts]))
-            return total
-    if found := columns(x):
-        return sum_of(found[0]).mapped(lambda matrix: matrix[..., found[1]])
-    return Sum({x: np.eye(size, dtype=x.element)}, np.zeros(size, x.element))
+class Sums:
+    def __init__(self, whole: Collection[Value]) -> None:
+        """The matrices in `whole` are terms, however they are made."""
+        self._whole, self._found = whole, dict[Value, Sum]()
 
+    def of(self, x: Value) -> Sum:
+        if (x := plain(x)) not in self._found:
+            parts = None if x in self._whole else self._taken_apart(x, width(x))
+            self._found[x] = parts or Sum({x: np.eye(width(x), dtype=x.element)}, np.zeros(width(x), x.element))
+        return self._found[x]
 
-def _summand(x: Value, size: int) -> Sum:
-    if (row := row_of(x)) is not None:
-        return Sum({}, np.broadcast_to(row, size))
-    if width(x) != size:
-        raise NoMatch
-    return sum_of(x)
+    def under(self, function: Activation) -> Sum:
+        return self.of(function.of).mapped(lambda matrix: matrix[..., function.part] * function.scale)
+
+    def _taken_apart(self, x: Value, size: int) -> Sum | None:
+        if (factors := made_by(x, "MatMul")) and factors[1].array is not None and factors[1].rank == 2:
+            return self.of(factors[0]).mapped(lambda matrix: matrix @ factors[1].array)
+        if summands := made_by(x, "Add"):
+            return self._summand(summands[0], size) + self._summand(summands[1], size)
+        if found := columns(x):
+            return self.of(found[0]).mapped(lambda matrix: matrix[..., found[1]])
+        if (parts := made_by(x, "Concat")) and axis_in(x) in (1, -1):
+            ends = list(itertools.accumulate(map(width, parts)))
+            placed = [
+                self.of(part).padded(end - width(part), size - end) for part, end in zip(parts, ends, strict=True)
+            ]
+            return functools.reduce(Sum.__add__, placed)
+        scaled = [(a, row) for a, b in either_way(x, "Mul") if (row := row_of(b)) is not None and width(a) == size]
+        return self.of(scaled[0][0]).mapped(lambda matrix: matrix * scaled[0][1]) if scaled else None
+
+    def _summand(self, x: Value, size: int) -> Sum:
+        if (row := row_of(x)) is not None:
+            return Sum({}, np.broadcast_to(row, size))
+        if width(x) != size:
+            raise NoMatch
+        return self.of(x)
 
 
 @dataclass(frozen=True)
@@ -114,9 +135,6 @@ class Activation:
     of: Value
     part: slice
     scale: float = 1.0
-
-    def sum(self) -> Sum:
-        return sum_of(self.of).mapped(lambda matrix: matrix[..., self.part] * self.scale)
 
 
 def activation(x: Value) -> Activation:

@@ -114,7 +114,7 @@ def _shifted(words: np.ndarray, level: int) -> np.ndarray:
 def _tables(level: int) -> np.ndarray:
     if level:
         return _shifted(_tables(level - 1), level - 1)
-    tables = np.arange(256, dtype=np.uint32) << np.uint32([[0], [8], [16], [24]])
+    tables = np.arange(256, dtype=np.uint32) << np.array([[0], [8], [16], [24]], np.uint32)
     for _ in range(32):
         tables = tables >> 1 ^ (tables & 1) * np.uint32(0x82F63B78)
     return tables

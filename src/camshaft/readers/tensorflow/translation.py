@@ -12,7 +12,7 @@ from camshaft.readers.emitter.pruning import needed_by
 from camshaft.readers.model import Model
 from camshaft.readers.reading import Reading
 from camshaft.readers.tensorflow.frames import INSIDE
-from camshaft.readers.tensorflow.graph import Program, Tensor
+from camshaft.readers.tensorflow.graph import TOO_DEEP, Program, Tensor
 from camshaft.readers.tensorflow.operators.registry import MALFORMED
 from camshaft.readers.tensorflow.outcomes import Missing, missing_among, problems_of, refusal
 from camshaft.readers.tensorflow.ports import Feeds, Signature, last_nodes
@@ -34,7 +34,7 @@ def translate(
     except Fatal as error:
         raise ModelError(str(error)) from error
     except RecursionError:
-        raise ModelError("its calls, branches and loops nest too deeply") from None
+        raise ModelError(TOO_DEEP) from None
     except MALFORMED as error:
         raise ModelError(f"its graph is damaged ({error!r}); export it again") from error
     if lost := missing_among(outputs.values()):

@@ -22,6 +22,11 @@ def made_by(x: Any, op_type: str) -> list[Any]:
     return list(node.inputs) if node and node.op_type == op_type else []
 
 
+def operands(x: Any, op_type: str, count: int) -> list[Any]:
+    """As `made_by`, but with None for each if there is no such node."""
+    return made_by(x, op_type) or [None] * count
+
+
 class State(NamedTuple):
     start: Value
     argument: Value
@@ -94,7 +99,7 @@ class Turn:
             self.count = count if is_size else self.op.Max(count, 0)
 
     def _turns_while(self, term: Any) -> Value | None:
-        counter, bound = made_by(term, "Less") or made_by(term, "Greater")[::-1] or (None, None)
+        counter, bound = made_by(term, "Less") or operands(term, "Greater", 2)[::-1]
         if counter not in self._starts or (bound := self.outside(bound)) is None:
             return None
         start, bound = self._starts[counter], wide(self.op, scalar(self.op, bound))

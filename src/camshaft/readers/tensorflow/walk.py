@@ -15,14 +15,13 @@ from camshaft.readers.emitter import Emitter, Value
 from camshaft.readers.tensorflow import frames
 from camshaft.readers.tensorflow.dilation import dilated
 from camshaft.readers.tensorflow.flow import FLOW, call_by_name
-from camshaft.readers.tensorflow.graph import Graph, Node, Program, Tensor
+from camshaft.readers.tensorflow.graph import DEEPEST, TOO_DEEP, Graph, Node, Program, Tensor
 from camshaft.readers.tensorflow.operators import OPERATORS, emit
 from camshaft.readers.tensorflow.operators.registry import MALFORMED
 from camshaft.readers.tensorflow.outcomes import Missing, Problem, Results, Variable, missing_among, not_running
 from camshaft.readers.tensorflow.ports import Feeds
 
-DEEPEST = 48  # calls, branches and loops within one another
-MOST_STEPS = 2_000_000  # nodes visited, counting a function's at each call
+MOST_VISITS = 300  # for each node on average; a loop's body is traced a few times for each loop around it
 
 
 class Fatal(CamshaftError):
@@ -75,7 +74,7 @@ class Scope:
 
     def __post_init__(self) -> None:
         if self.depth > DEEPEST:
-            raise Fatal(f"its calls, branches and loops nest past the limit of {DEEPEST} levels")
+            raise Fatal(TOO_DEEP)
 
     @property
     def op(self) -> Emitter:
@@ -152,8 +151,8 @@ class Scope:
 
     def _visited(self, node: Node) -> Results:
         self.walk.steps += 1
-        if self.walk.steps > MOST_STEPS:
-            raise Fatal(f"with its functions written out, it is past the limit of {MOST_STEPS:,} nodes")
+        if self.walk.steps > MOST_VISITS * self.walk.program.size:
+            raise Fatal(f"its loops nest so deeply that reading it is past the limit of {MOST_VISITS} visits a node")
         path = self.prefix + node.name
         with self.op.source(path, node.type):
             results = self._guarded(node)

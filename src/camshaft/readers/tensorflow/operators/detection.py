@@ -4,9 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from camshaft.errors import UnsupportedError
 from camshaft.readers.emitter import Emitter, Value
-from camshaft.readers.tensorflow.operators.registry import constant, filled, operator, reshaped, scalar, wide
+from camshaft.readers.tensorflow.operators.registry import constant, filled, narrow, operator, reshaped, scalar, wide
 from camshaft.readers.tensorflow.operators.shapes import padded
 
 LOWEST = float(np.finfo(np.float32).min)
@@ -43,11 +42,34 @@ def suppress_with_scores(
     op: Emitter, boxes: Value, scores: Value, most: Value, overlap: Value, threshold: Value, sigma: Value, *,
     pad_to_max_output_size: bool = False,
 ) -> list[Value]:  # fmt: skip
-    if constant(sigma, "sigma") != 0:
-        raise UnsupportedError("soft suppression is not supported")
-    kept, count = suppress_and_count(op, boxes, scores, most, overlap, threshold)
-    results = [kept, op.Gather(scores, kept)]
+    if constant(sigma, "sigma") > 0:
+        results = _suppress_softly(op, boxes, scores, most, threshold, sigma)
+    else:
+        kept = suppress(op, boxes, scores, most, overlap, threshold)
+        results = [kept, op.Gather(scores, kept)]
+    count = op.cast(op.size(results[0], 0), np.int32)
     return [*(_filled_up(op, x, most) if pad_to_max_output_size else x for x in results), count]
+
+
+def _suppress_softly(op: Emitter, boxes: Value, scores: Value, most: Value, threshold: Value, sigma: Value) -> Any:
+    """Each turn takes the best box, and lowers the others' scores by how much they overlap it."""
+    # One more box, which never counts, is the best when there is none.
+    boxes, scores = padded(op, boxes, [0, 0, 1, 0]), padded(op, scores, [0, 1], -np.inf)
+    corners = narrow(op, boxes, 1, 0, 2), narrow(op, boxes, 1, 2, 4)
+    low, high, numbers = op.Min(*corners), op.Max(*corners), op.Range(0, op.size(scores, 0), 1)
+    areas = op.ReduceProd(high - low, [1], keepdims=0)
+
+    def turn(_: Value, left: Value) -> Any:
+        best = op.ArgMax(left, keepdims=0)
+        sides = op.Min(high, op.Gather(high, best)) - op.Max(low, op.Gather(low, best))
+        common = op.ReduceProd(op.Max(sides, 0), [1], keepdims=0)
+        overlap = op.Where(common > 0, common / (areas + op.Gather(areas, best) - common), 0)
+        stays = (left > threshold) & ~op.Equal(numbers, best)
+        lowered = op.Where(stays, left * op.Exp(-0.5 / sigma * overlap * overlap), -np.inf)
+        return op.ReduceMax(lowered, keepdims=0) > threshold, [lowered], [best, op.Gather(left, best)]
+
+    _, kept, lowered = op.loop(most, op.ReduceMax(scores, keepdims=0) > threshold, [scores], turn)
+    return [op.cast(kept, np.int32), lowered]
 
 
 def _filled_up(op: Emitter, x: Value, length: Value) -> Value:

@@ -9,7 +9,7 @@ import numpy as np
 from camshaft.errors import UnsupportedError
 from camshaft.readers.emitter import Emitter, Value
 from camshaft.readers.tensorflow.operators.registry import constant, entries, integers, operator, reshaped, wide
-from camshaft.readers.tensorflow.operators.windows import Layout
+from camshaft.readers.tensorflow.operators.windows import Layout, convolve_mirrored
 
 CUBIC_STEPS = 1024  # TensorFlow looks its cubic weights up in a table
 
@@ -37,6 +37,15 @@ def resize_bilinear(
 ) -> Value:
     mode = "align_corners" if align_corners else "half_pixel" if half_pixel_centers else "asymmetric"
     return _resize(op, _real(op, x), size, mode="linear", coordinate_transformation_mode=mode)
+
+
+@operator("FusedResizeAndPadConv2D")
+def convolve_resized(
+    op: Emitter, x: Value, size: Value, amounts: Value, kernel: Value, *,
+    mode: str, strides: Sequence[int], padding: str, resize_align_corners: bool = False,
+) -> Value:  # fmt: skip
+    x = op.cast(resize_bilinear(op, x, size, align_corners=resize_align_corners), x.element)
+    return convolve_mirrored(op, x, amounts, kernel, mode=mode, strides=strides, padding=padding)
 
 
 def _sources(op: Emitter, old: Any, new: Value, align_corners: bool, half_pixel_centers: bool) -> Value:

@@ -107,9 +107,9 @@ def one_hot(op: Emitter, indices: Value, depth: Value, on: Value, off: Value, *,
     return select(op, op.Equal(op.Unsqueeze(wide(op, indices), [at]), classes), on, off)
 
 
-@operator("TopK", "TopKV2", results="values indices")
-def top_k(op: Emitter, x: Value, count: Value | None = None, *, k: int = 0, index_type: np.dtype = INT32) -> Any:
-    values, indices = op.TopK(x, [k if count is None else wide(op, count)], outputs=2)
+@operator("TopKV2", results="values indices")
+def top_k(op: Emitter, x: Value, count: Value, *, index_type: np.dtype = INT32) -> Any:
+    values, indices = op.TopK(x, [wide(op, count)], outputs=2)
     shape = [*x.dimensions[:-1], None]
     return [values.refine(shape), op.cast(indices.refine(shape), index_type)]
 

@@ -1,11 +1,14 @@
-"""The fused recurrent cells of TensorFlow 1."""
+"""The fused recurrent cells of TensorFlow 1, and the decoding of their output."""
 
 import functools
 from typing import Any
 
+import numpy as np
+
 from camshaft.readers.emitter import Emitter, Value
-from camshaft.readers.tensorflow.operators.registry import operator, wide
-from camshaft.readers.tensorflow.operators.shapes import padded, split
+from camshaft.readers.tensorflow.operators.indexing import where
+from camshaft.readers.tensorflow.operators.registry import narrow, operator, wide
+from camshaft.readers.tensorflow.operators.shapes import pack, padded, split
 
 LSTM_RESULTS = "i cs f o ci co h"
 
@@ -59,3 +62,20 @@ def gru_cell(
     reset, keep = split(op, op.constant(1), gates, num_split=2)
     fresh = op.Tanh(op.MatMul(op.Concat(x, reset * hidden, axis=1), kernel) + bias)
     return [reset, keep, fresh, keep * hidden + (1 - keep) * fresh]
+
+
+@operator("CTCGreedyDecoder", results="decoded_indices decoded_values decoded_shape log_probability")
+def decode_greedily(
+    op: Emitter, scores: Value, lengths: Value, *, merge_repeated: bool = False, blank_index: int = -1
+) -> list[Value]:
+    """The best class of each step, less blanks and repeats, as a sparse matrix."""
+    scores = op.Transpose(scores, perm=[1, 0, 2])
+    (batch, steps, classes), best = op.sizes(scores), op.ArgMax(scores, axis=2, keepdims=0)
+    is_live = op.Range(0, steps, 1) < op.Unsqueeze(wide(op, lengths), [1])
+    is_kept = is_live & ~op.Equal(best, blank_index % classes)
+    if merge_repeated:
+        is_kept &= ~op.Equal(best, narrow(op, padded(op, best, [0, 1, 0, 0], -1), 1, 0, -1))
+    places, counts = where(op, is_kept), op.CumSum(op.cast(is_kept, np.int64), 1)
+    indices = pack(op, op.Gather(places, 0, axis=1), op.GatherND(counts, places) - 1, axis=1)
+    cost = -op.ReduceSum(op.Where(is_live, op.ReduceMax(scores, [2], keepdims=0), 0), [1])
+    return [indices, op.GatherND(best, places), op.value([batch, op.ReduceMax(counts, keepdims=0)]), cost]

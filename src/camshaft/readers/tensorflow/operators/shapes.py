@@ -28,7 +28,7 @@ INT32 = np.dtype(np.int32)
 LARGEST_REPEAT = 1 << 16  # a larger constant of one value is not written out
 
 
-@operator("Const", "HostConst")
+@operator("Const")
 def const(op: Emitter, *, value: np.ndarray) -> Value | Complex:
     if value.dtype.hasobject:
         raise UnsupportedError("text is not supported")
@@ -222,6 +222,11 @@ def reverse(op: Emitter, x: Value, axes: Value) -> Value:
     return op.Slice(x, [-1] * len(chosen), [-END] * len(chosen), chosen, [-1] * len(chosen)).refine(x.dimensions)
 
 
+@operator("Reverse")
+def reverse_where(op: Emitter, x: Value, flags: Value) -> Value:
+    return reverse(op, x, op.constant(np.flatnonzero(integers(flags, "list of axes"))))
+
+
 @operator("ReverseSequence")
 def reverse_sequence(op: Emitter, x: Value, lengths: Value, *, seq_dim: int, batch_dim: int = 0) -> Value:
     order = [seq_dim, batch_dim, *(at for at in range(x.rank) if at not in (seq_dim, batch_dim))]
@@ -257,6 +262,16 @@ def batch_to_space(op: Emitter, x: Value, block: Value, crops: Value) -> Value:
     order = [count, *(n for at in range(count) for n in (count + 1 + at, at)), *range(2 * count + 1, x.rank)]
     whole = [size * step for size, step in zip(sizes, steps, strict=False)]
     return cropped(op, reshaped(op, op.Transpose(x, perm=order), [batch, *whole, *sizes[count:]]), crops)
+
+
+@operator("SpaceToBatch")
+def space_to_batch_in_squares(op: Emitter, x: Value, amounts: Value, *, block_size: int) -> Value:
+    return space_to_batch(op, x, op.constant([block_size] * 2), amounts)
+
+
+@operator("BatchToSpace")
+def batch_to_space_in_squares(op: Emitter, x: Value, crops: Value, *, block_size: int) -> Value:
+    return batch_to_space(op, x, op.constant([block_size] * 2), crops)
 
 
 def cropped(op: Emitter, x: Value, crops: Value) -> Value:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -55,14 +55,15 @@ ON_COMPLEX |= {
     "RealDiv": lambda op, _, inputs, attributes: _quotient(*inputs),
 }
 
-for _name, _function in {
+PARTS: dict[str, Callable[..., Any]] = {
     "Angle": lambda op, x: arc_tangent(op, x.imaginary, x.real),
     "Complex": lambda op, a, b: Complex(a + zeros_like(op, b), b + zeros_like(op, a)),
     "ComplexAbs": lambda op, x: op.Sqrt(x.real * x.real + x.imaginary * x.imaginary),
     "Conj": lambda op, x: Complex(x.real, -x.imaginary),
     "Imag": lambda op, x: x.imaginary,
     "Real": lambda op, x: x.real,
-}.items():
+}
+for _name, _function in PARTS.items():
     operator(_name, takes=(Complex,))(_function)
 
 

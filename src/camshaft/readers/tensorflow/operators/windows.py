@@ -10,7 +10,7 @@ from camshaft.errors import UnsupportedError
 from camshaft.readers.emitter import Emitter, Value
 from camshaft.readers.tensorflow.operators.linear import after_fused
 from camshaft.readers.tensorflow.operators.registry import entries, integers, operator, reshaped
-from camshaft.readers.tensorflow.operators.shapes import padded
+from camshaft.readers.tensorflow.operators.shapes import mirror_pad, padded
 
 
 class Layout:
@@ -115,6 +115,13 @@ def convolve_fused(
     return after_fused(op, y, extras, fused_ops, data_format, leakyrelu_alpha)
 
 
+@operator("FusedPadConv2D")
+def convolve_mirrored(
+    op: Emitter, x: Value, amounts: Value, kernel: Value, *, mode: str, strides: Sequence[int], padding: str
+) -> Value:
+    return convolve(op, mirror_pad(op, x, amounts, mode=mode), kernel, strides=strides, padding=padding)
+
+
 @operator("Conv2DBackpropInput", "Conv3DBackpropInputV2")
 def convolve_transposed(
     op: Emitter, shape: Value, kernel: Value, x: Value, *, strides: Sequence[int], padding: str,
@@ -214,3 +221,18 @@ def dilate(
 ) -> Value:
     parts = _patches(op, x, op.sizes(kernel), strides, rates, padding, -np.inf)
     return op.ReduceMax(parts + op.Unsqueeze(kernel, [1]), [2, 4], keepdims=0)
+
+
+@operator("MaxPoolWithArgmax", results="output argmax")
+def max_pool_with_places(
+    op: Emitter, x: Value, *, ksize: Sequence[int], strides: Sequence[int], padding: str,
+    include_batch_in_index: bool = False, Targmax: np.dtype | None = None,
+) -> list[Value]:  # fmt: skip
+    """The place of a maximum is the first that holds it, counted through the whole image."""
+    sizes = op.sizes(x)
+    counted = [sizes[0] if include_batch_in_index else 1, *sizes[1:]]
+    count = functools.reduce(op.Mul, counted)
+    places = _patches(op, reshaped(op, op.Range(0, count, 1), counted), ksize[1:3], strides, [1] * 4, padding, count)
+    values = _patches(op, x, ksize[1:3], strides, [1] * 4, padding, -np.inf)
+    first = op.ReduceMin(op.Where(values >= op.ReduceMax(values, [2, 4]), places, count), [2, 4], keepdims=0)
+    return [_pool("MaxPool", op, x, ksize=ksize, strides=strides, padding=padding), op.cast(first, Targmax or np.int64)]
