@@ -54,21 +54,15 @@ class Cells:
         ended, held, new = operands(x, "Where", 3)
         rows = made_by(ended, "Unsqueeze")
         time, lengths = operands(rows[0] if rows else None, "GreaterOrEqual", 2)
-        if (
-            time is None
-            or not self.turn.is_number(time)
-            or lengths.shape is None
-            or lengths.rank != 1
-            or ended.rank != 2
-        ):
-            return plain(x), None
-        outside = self.turn.outside(lengths)
-        return (plain(new), outside) if outside and (held is old if old else is_all(held, 0)) else (plain(x), None)
+        is_mask = time and self.turn.is_number(time) and ended.shape is not None and ended.sizes[1:] == (1,)
+        holds = is_mask and (held is old if old else is_all(held, 0))
+        outside = self.turn.outside(lengths) if holds else None
+        return plain(new if outside else x), outside
 
     def _lstm(self, hidden: State, new: Value, lengths: Value | None, show: Value, squashed: Value) -> Any:
         """h = show * f(c), where c = keep * old c + admit * fresh."""
         last = activation(squashed)
-        if not made_by(new, "Mul") or last.name == "HardSigmoid" or last.part != slice(None):
+        if not made_by(new, "Mul") or last.part != slice(None):
             raise NoMatch
         for memory, (kept, added) in itertools.product(self.turn.states, either_way(last.of, "Add")):
             if self._unmasked(memory.after, memory.argument) != (plain(last.of), lengths):
@@ -139,19 +133,18 @@ class Cells:
         blocks = [[given.terms.get(x, np.zeros((width(x), size))) for given, _ in gates] for x in terms]
         recurring = np.hstack([share.terms[hidden] for _, share in gates])
         bias = np.concatenate([gate[side].bias for side in (0, 1) for gate in gates])
-        if lengths is not None:
-            lengths_in_range = op.cast(op.Max(op.Min(op.cast(lengths, np.int64), self.turn.count), 0), np.int32)
-        if hard := list(functions).count("HardSigmoid"):
-            attributes |= {"activation_alpha": [1.0] * hard, "activation_beta": [0.0] * hard}
-            if functions[0] != "HardSigmoid" or hard > 1:  # runtimes differ on which function gets which alpha
-                raise NoMatch
+        ends = lengths and op.cast(op.Max(op.Min(op.cast(lengths, np.int64), self.turn.count), 0), np.int32)
+        if "HardSigmoid" in functions[1:]:  # runtimes differ on which function gets which alpha
+            raise NoMatch
+        if functions[0] == "HardSigmoid":
+            attributes |= {"activation_alpha": [1.0], "activation_beta": [0.0]}
         sequence, *lasts = op.add(
             op_type,
             inputs[0] if len(inputs) == 1 else op.Concat(*inputs, axis=2),
             np.block(blocks).T[None],
             recurring.T[None],
             bias[None],
-            None if lengths is None else lengths_in_range,
+            ends,
             *(op.Unsqueeze(state.start, [0]) for state in states),
             hidden_size=size,
             activations=list(functions),
@@ -161,6 +154,6 @@ class Cells:
         self.sequences[new], self.lengths[new] = op.Squeeze(sequence, [1]), lengths
         for state, last in zip(states, lasts, strict=True):
             last = op.Squeeze(last, [0]).refine(state.argument.dimensions)
-            if lengths is not None:  # ONNX gives zeros for an empty sample
-                last = op.Where(op.Unsqueeze(lengths_in_range > 0, [1]), last, state.start)
+            if ends is not None:  # ONNX gives zeros for an empty sample
+                last = op.Where(op.Unsqueeze(ends > 0, [1]), last, state.start)
             self.turn.lasts[state.argument] = last

@@ -10,6 +10,7 @@ import numpy as np
 
 from camshaft.errors import OptionError
 from camshaft.readers.emitter import Emitter, Value
+from camshaft.readers.emitter.finishing import Names
 from camshaft.readers.reading import Reading
 from camshaft.readers.tensorflow.graph import Graph, Node, Program, Tensor
 from camshaft.readers.tensorflow.outcomes import Missing, Problem
@@ -18,15 +19,15 @@ Sizes = Sequence[int | None] | None
 PLACEHOLDERS = ("Placeholder", "PlaceholderV2")
 PIPELINES = re.compile(r"IteratorGetNext(Sync)?|QueueDequeue(Many|UpTo)?(V2)?")  # fed in the place of a data set
 SCALARS_SINCE = 22  # before this version of GraphDef, a placeholder's empty shape also stood for an unknown one
-# The first result of front ends, which do not state it.
-DECODED: dict[str, tuple[Any, Sizes]] = {
-    "AudioSpectrogram": (np.float32, [None] * 3),
-    "DecodeBmp": (np.uint8, [None] * 3),
-    "DecodeGif": (np.uint8, [None] * 4),
-    "DecodeJpeg": (np.uint8, [None] * 3),
-    "DecodePng": (np.uint8, [None] * 3),
-    "DecodeWav": (np.float32, [None] * 2),
-    "Mfcc": (np.float32, [None] * 3),
+# The type and rank of each result of the operators that users cut off, and that do not state them.
+FRONT_ENDS: dict[str, list[tuple[Any, int]]] = {
+    "AudioSpectrogram": [(np.float32, 3)],
+    "DecodeBmp": [(np.uint8, 3)],
+    "DecodeGif": [(np.uint8, 4)],
+    "DecodeJpeg": [(np.uint8, 3)],
+    "DecodePng": [(np.uint8, 3)],
+    "DecodeWav": [(np.float32, 2), (np.int32, 0)],
+    "Mfcc": [(np.float32, 3)],
 }
 NO_OUTPUT = re.compile(
     r"NoOp|Assert|Const|Placeholder.*|Var(iable|Handle|IsInit).*|IsVariableInit.*|Assign.*|(Resource)?(Sparse)?Apply.*"
@@ -59,6 +60,7 @@ class Feeds:
     def __init__(self, op: Emitter, program: Program, signature: Signature, reading: Reading) -> None:
         self._op, self._program, self._shapes = op, program, reading.shapes
         self._by_node: dict[str, dict[int, tuple[str, Port]]] = {}
+        self._stems = Names()  # of the open sizes
         self.made: dict[str, Any] = {}
         for tensor in _sources(program.main):
             self._add(f"{tensor.node}:{tensor.at}", Port(tensor))
@@ -89,47 +91,48 @@ class Feeds:
         return fed
 
     def _input(self, name: str, port: Port, node: Node, found: Any) -> Value | Missing:
-        element, declared = self._stated(node, port.tensor.at)
-        if isinstance(found, Value) and found.dtype is not None:
-            is_default = node.type == "PlaceholderWithDefault"
-            element, declared = found.element, declared if found.shape is None or is_default else found.sizes
-        element = np.dtype(port.element or element)
+        is_made = isinstance(found, Value) and found.dtype is not None
+        element = np.dtype(port.element or (found.element if is_made else self._stated_element(node, port.tensor.at)))
         if element.kind in "Oc":
             reason = "inputs must be real numbers; name a later tensor with inputs="
             return Missing([], Problem(node.name, node.type, reason, is_unsupported=True))
-        declared = (
-            port.sizes
-            if port.sizes is not None and (declared is None or len(declared) == len(port.sizes))
-            else declared
+        inferred = (
+            found.sizes if is_made and found.shape is not None and node.type != "PlaceholderWithDefault" else None
         )
-        sizes = declared
+        sizes = _first_shape([port.sizes, inferred, *_stated_shapes(node, port.tensor.at)])
         if name in self._shapes:
-            sizes = _fixed_sizes(name, self._shapes[name])
-            is_binding = node.type in PLACEHOLDERS and (declared or self._program.version >= SCALARS_SINCE)
-            if is_binding and declared is not None and not _fits(sizes, declared):
-                shown = ["?" if size is None else size for size in declared]
-                raise OptionError(
-                    f"the input {name!r} has the shape {shown} in the model, which {self._shapes[name]} does not fit"
-                )
-        stem = re.sub(r"\W", "_", name.removesuffix(":0"))
-        stem += f"_{len(self.made)}" * any(re.sub(r"\W", "_", other.removesuffix(":0")) == stem for other in self.made)
+            sizes = self._asked_sizes(name, sizes if node.type in PLACEHOLDERS else None)
+        stem = self._stems.new(re.sub(r"\W", "_", name.removesuffix(":0")))
         named = None if sizes is None else [f"{stem}_dim{at}" if n is None else n for at, n in enumerate(sizes)]
         return self._op.input(name, element, named)
 
-    def _stated(self, node: Node, at: int) -> tuple[Any, Sizes]:
-        """The type and shape of a result, as far as the file tells."""
-        attributes = node.attributes
-        element, sizes = (np.int32, []) if (node.type, at) == ("DecodeWav", 1) else DECODED.get(node.type, (None, None))
+    def _asked_sizes(self, name: str, declared: Sizes) -> Sizes:
+        given, sizes = self._shapes[name], _fixed_sizes(name, self._shapes[name])
+        if declared is None or (not declared and self._program.version < SCALARS_SINCE) or _fits(sizes, declared):
+            return sizes
+        shown = ["?" if size is None else size for size in declared]
+        raise OptionError(f"the input {name!r} has the shape {shown} in the model, which {given} does not fit")
+
+    def _stated_element(self, node: Node, at: int) -> Any:
+        """From the node's attributes, or else from those of the nodes that read it."""
+        attributes, tensor = node.attributes, Tensor(node.name, at)
         types = [x for key in ("output_types", "component_types", "Tout") for x in _listed(attributes.get(key))[at:]]
-        types += [attributes[key] for key in ("dtype", "DstT", "out_type", "output_type") if key in attributes]
-        readers = [x for x in self._program.main.readers.get(node.name, []) if x.inputs[:1] == [Tensor(node.name, at)]]
-        guesses = [x.attributes.get(key) for x in readers for key in ("T", "SrcT")] + [attributes.get("T"), np.float32]
-        shapes = _listed(attributes.get("shape")) if node.type.startswith("Placeholder") else []
-        shapes += [x for key in ("output_shapes", "_output_shapes") for x in _listed(attributes.get(key))[at : at + 1]]
-        known = [shape.sizes for shape in shapes if shape.sizes is not None]
-        return next(x for x in [*types, element, *guesses] if x is not None), next(
-            filter(None, known), known[0] if known else sizes
-        )
+        types += [attributes.get(key) for key in ("dtype", "DstT", "out_type", "output_type")]
+        types += [element for element, _ in FRONT_ENDS.get(node.type, [])[at:]]
+        readers = [reader for reader in self._program.main.readers.get(node.name, []) if reader.inputs[:1] == [tensor]]
+        types += [each.attributes.get(key) for each in (*readers, node) for key in ("T", "SrcT")]
+        return next((element for element in types if element is not None), np.float32)
+
+
+def _stated_shapes(node: Node, at: int) -> list[Sizes]:
+    keys = ["shape"] * node.type.startswith("Placeholder") + ["output_shapes", "_output_shapes"]
+    shapes = [shape.sizes for key in keys for shape in _listed(node.attributes.get(key))[at : at + 1]]
+    return shapes + [[None] * rank for _, rank in FRONT_ENDS.get(node.type, [])[at : at + 1]]
+
+
+def _first_shape(shapes: Sequence[Sizes]) -> Sizes:
+    """An empty shape counts last, since old files also write it for an unknown one."""
+    return min((shape for shape in shapes if shape is not None), key=lambda shape: not shape, default=None)
 
 
 def _listed(attribute: Any) -> list[Any]:

@@ -40,7 +40,8 @@ def read_table(data: bytes) -> dict[bytes, bytes]:
     if len(data) < FOOTER_BYTES or not data.endswith(MAGIC):
         raise ValueError("it is cut short, or is no index")
     footer = Cursor(data[-FOOTER_BYTES:])
-    footer.varint(), footer.varint()  # where the filters are, of which a checkpoint has none
+    for _ in range(2):  # the place of the filters, of which a checkpoint has none
+        footer.varint()
     table, room = {}, MOST_EXPANSION * len(data)
     for _, place in _entries(_block(data, footer)):
         block = _block(data, Cursor(place))

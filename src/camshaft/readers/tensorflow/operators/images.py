@@ -18,17 +18,18 @@ def _real(op: Emitter, x: Any) -> Value:
     return op.cast(x, np.float32)
 
 
+def _whole_factors(op: Emitter, x: Value, size: Value) -> list[int] | None:
+    pairs = list(zip(x.refine([None] * 4).sizes[1:3], entries(op, size), strict=True))
+    factors = [int(new.array) // old for old, new in pairs if old and new.array is not None and new.array % old == 0]
+    return factors if len(factors) == 2 else None
+
+
 def _resize(op: Emitter, x: Value, size: Value, **attributes: str) -> Value:
-    layout, sizes = Layout(op, "NHWC", 4), entries(op, size)
+    layout, factors, sizes = Layout(op, "NHWC", 4), _whole_factors(op, x, size), entries(op, size)
     x = layout.enter(x)
-    if all(new.array is not None and old and new.array % old == 0 for old, new in zip(x.sizes[2:], sizes, strict=True)):
-        scales = [1, 1, *(int(new.array) // old for old, new in zip(x.sizes[2:], sizes, strict=True))]  # type: ignore[arg-type, operator]
-        resized = op.Resize(x, None, scales, **attributes)  # which leaves the batch out of it
-    else:
-        resized = op.Resize(x, None, None, [*op.sizes(x)[:2], *sizes], **attributes)
-    return layout.leave(
-        resized.refine([*x.dimensions[:2], *(None if n.array is None else int(n.array) for n in sizes)])
-    )
+    target = [[1, 1, *factors]] if factors else [None, [*op.sizes(x)[:2], *sizes]]
+    known = [None if new.array is None else int(new.array) for new in sizes]
+    return layout.leave(op.Resize(x, None, *target, **attributes).refine([*x.dimensions[:2], *known]))
 
 
 @operator("ResizeBilinear")
@@ -59,11 +60,10 @@ def resize_nearest(
     op: Emitter, x: Value, size: Value, *, align_corners: bool = False, half_pixel_centers: bool = False
 ) -> Value:
     """ONNX's Resize rounds differently, which for some ratios picks another pixel."""
-    olds, news = op.sizes(x.refine([None] * 4))[1:3], entries(op, size)
-    pairs = list(zip(olds, news, strict=True))
-    if not align_corners and x.element.kind == "f" and all((new % old).array == 0 for old, new in pairs):
+    if _whole_factors(op, x, size) and not align_corners and x.element.kind == "f":
         return _resize(op, x, size, mode="nearest", coordinate_transformation_mode="asymmetric", nearest_mode="floor")
-    for axis, (old, new) in enumerate(pairs, 1):
+    for axis, new in enumerate(entries(op, size), 1):
+        old = op.size(x, axis)
         nearest = op.Floor(_sources(op, old, new, align_corners, half_pixel_centers) + 0.5 * align_corners)
         x = op.Gather(x, op.Min(wide(op, nearest), old - 1), axis=axis)
     return x
