@@ -1,6 +1,11 @@
 """`camshaft convert`: what it writes, and that it writes nothing when anything is wrong."""
 
 import json
+import os
+import random
+import re
+import shlex
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -13,6 +18,7 @@ from camshaft.cli import main
 from camshaft.readers import cleaning
 from camshaft.runtime import encryption
 from camshaft.tools.convert import convert
+from camshaft.tools.prune import prune
 
 
 def channels_last_network():
@@ -172,6 +178,29 @@ def test_weights_go_beside_a_model_that_is_too_large(tmp_path, monkeypatch):
     assert_close({"scores": got}, reference(small_network(), images(2)))
 
 
+@pytest.mark.parametrize("seed", range(int(os.environ.get("CAMSHAFT_TEST_GRAPHS", 20))))
+def test_a_malformed_node_gives_only_our_errors(seed, tmp_path):
+    rng, proto = random.Random(seed), channels_last_network()
+    node, names = rng.choice(proto.graph.node), ["", "w", "bias", "image", "a", "nowhere"]
+    kinds = ["Pad", "If", "Loop", "Reshape", "Constant", "BatchNormalization", "Slice", "Gemm", "Concat", "Resize"]
+    rng.choice([
+        lambda: node.input.pop(),
+        lambda: node.input.insert(0, rng.choice(names)),
+        lambda: node.output.pop(),
+        lambda: setattr(node, "op_type", rng.choice(kinds)),
+        lambda: node.attribute.append(onnx.helper.make_attribute(rng.choice(["perm", "axis", "group"]), rng.choice([9, "x", [5]]))),
+        lambda: rng.choice(proto.graph.initializer).dims.append(2),
+    ])()  # fmt: skip
+    for job in (lambda path: convert(proto, path, opset=13), lambda path: prune(proto, path, ratio=0.9, min_filters=1)):
+        try:
+            job(tmp_path / "out.onnx")
+        except camshaft.CamshaftError:
+            assert not (tmp_path / "out.onnx").exists()
+        else:
+            onnx.checker.check_model(tmp_path / "out.onnx", full_check=True)
+            (tmp_path / "out.onnx").unlink()
+
+
 def test_the_command_prints_the_counts(network, tmp_path, capsys):
     assert exit_code(network, "-o", tmp_path / "out.onnx") == 0
     assert "4 before, 4 after, opset 18" in capsys.readouterr().out
@@ -214,6 +243,20 @@ def test_wrong_flags_write_nothing(flags, code, words, network, tmp_path, capsys
     assert exit_code(network, "-o", tmp_path / "out.onnx", *flags) == code
     assert words in capsys.readouterr().err
     assert list(tmp_path.iterdir()) == [network]
+
+
+@pytest.mark.parametrize("page", ["convert", "prune"])
+def test_the_examples_in_the_docs(page, tmp_path, monkeypatch):
+    root = Path(__file__).parents[1]
+    (tmp_path / "examples").symlink_to(root / "examples")
+    monkeypatch.chdir(tmp_path)
+    for language, code in re.findall(r"```(sh|python)\n(.*?)```", (root / f"docs/{page}.md").read_text("utf-8"), re.S):
+        if language == "python":
+            exec(code, {})
+            continue
+        with pytest.raises(SystemExit, match="0"):
+            main(shlex.split(code)[1:])
+    assert len(list(tmp_path.glob("*.onnx"))) == 1
 
 
 def test_neither_the_model_nor_its_weights_are_overwritten(network, tmp_path, capsys):

@@ -25,7 +25,10 @@ class Model:
         return [value for value in self.ir.graph.inputs if value.name not in self.ir.graph.initializers]
 
     def array(self, tensor: onnx_ir.TensorProtocol) -> np.ndarray:
-        return (self._inline(tensor) if isinstance(tensor, onnx_ir.ExternalTensor) else tensor).numpy()
+        try:
+            return (self._inline(tensor) if isinstance(tensor, onnx_ir.ExternalTensor) else tensor).numpy()
+        except ValueError as error:
+            raise ModelError(f"the data of {tensor.name!r} is damaged ({error}); export the model again") from error
 
     def serialized(self) -> bytes:
         """The graph as it now stands. External weights stay external."""

@@ -1,14 +1,17 @@
 """Applies rules. A rule returns values equal to a node's outputs, or None to decline."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import onnx_ir as ir
 
-from camshaft.readers.cleaning.editor import Editor, Names, is_read, source
+from camshaft.errors import ModelError
+from camshaft.readers.cleaning.editor import Editor, is_read, source
 from camshaft.readers.cleaning.facts import SMALL, subgraphs
+from camshaft.readers.emitter.finishing import Names
 from camshaft.readers.model import Model
 
 Result = ir.Value | Sequence[ir.Value] | None  # outputs that nothing reads may be left off the end
@@ -25,6 +28,16 @@ class Rule:
 
 def rule(*op_types: str) -> Callable[[Callable[[ir.Node, Editor], Result]], Rule]:
     return functools.partial(Rule, frozenset(op_types))
+
+
+@contextlib.contextmanager
+def blaming(node: ir.Node) -> Iterator[None]:
+    """Rules trust the ONNX specification, so a node that breaks it fails in one of these ways."""
+    try:
+        yield
+    except (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
+        problem = f"is malformed ({type(error).__name__}: {error})"
+        raise ModelError(f"the {node.op_type} node {node.name!r} {problem}; export the model again") from error
 
 
 def rewrite(model: Model, rules: Sequence[Rule]) -> None:
@@ -75,14 +88,15 @@ class Driver:
     def _sweep(self, graph: ir.Graph, rules_for: Callable[[str], list[Rule]]) -> bool:
         changed, seen = False, dict[Hashable, ir.Node]()
         for node in graph:
-            if node.op_type == "Constant" and self._hoist(node):
-                continue
-            for body in subgraphs(node):
-                self.edit.facts.enter(node, body)
-                changed |= self._sweep(body, rules_for)
-            self.edit.facts.learn(node)
-            if not node.domain:
-                changed |= self._visit(node, rules_for(node.op_type), seen)
+            with blaming(node):
+                if node.op_type == "Constant" and self._hoist(node):
+                    continue
+                for body in subgraphs(node):
+                    self.edit.facts.enter(node, body)
+                    changed |= self._sweep(body, rules_for)
+                self.edit.facts.learn(node)
+                if not node.domain:
+                    changed |= self._visit(node, rules_for(node.op_type), seen)
         return changed
 
     def _visit(self, node: ir.Node, rules: Iterable[Rule], seen: dict[Hashable, ir.Node]) -> bool:

@@ -1,6 +1,5 @@
 """What a rule may ask about the graph, and how it adds to it."""
 
-import collections
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,23 +7,8 @@ import numpy as np
 import onnx_ir as ir
 
 from camshaft.readers.cleaning.facts import Facts, Shape, schema_of
+from camshaft.readers.emitter.finishing import Names
 from camshaft.readers.model import Model
-
-
-class Names:
-    """Hands out each name once."""
-
-    def __init__(self) -> None:
-        self._taken: set[str] = set()
-        self._repeats = collections.Counter[str]()
-
-    def new(self, wanted: str) -> str:
-        name = wanted
-        while name in self._taken:
-            self._repeats[wanted] += 1
-            name = f"{wanted}_{self._repeats[wanted]}"
-        self._taken.add(name)
-        return name
 
 
 class Editor:

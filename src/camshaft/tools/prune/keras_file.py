@@ -127,4 +127,4 @@ def _as_stored(slices: Slices, value: ir.Value, stored_shape: tuple[int, ...]) -
     for axis, kept in slices.items():
         stays[(slice(None),) * axis + (~kept,)] = False
     stays = stays.reshape([stored_shape[axis] for axis in axes])
-    return {axis: np.moveaxis(stays, at, 0).reshape(stays.shape[at], -1).any(1) for at, axis in enumerate(axes)}
+    return {axis: np.asarray(stays.any(tuple({*range(len(axes))} - {at}))) for at, axis in enumerate(axes)}

@@ -83,9 +83,9 @@ def pruned(
     _check_that_some_go(traced, kept, policy, threshold)
 
     feed = sample_feeds(model, reading.shapes, True if real is None else real)[0]
-    result = converted(without_channels(traced, kept), Recipe(), feed)
-    zeroed = Runner(with_channels_zeroed(traced, kept)).run(feed)
-    error = _error(result.results, zeroed, "ONNX")
+    smaller, zeroed = without_channels(traced, kept), Runner(with_channels_zeroed(traced, kept)).run(feed)
+    error = _error(Runner(smaller).run(feed), zeroed, "ONNX")  # before folding, whose rounding has its own check
+    result = converted(smaller, Recipe(), feed)
     parameters, content = (before, parameters_left(traced, kept)), b""
     if keras_file:
         content = keras_file.pruned(traced, kept)
