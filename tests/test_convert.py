@@ -183,12 +183,13 @@ def test_a_malformed_node_gives_only_our_errors(seed, tmp_path):
     rng, proto = random.Random(seed), channels_last_network()
     node, names = rng.choice(proto.graph.node), ["", "w", "bias", "image", "a", "nowhere"]
     kinds = ["Pad", "If", "Loop", "Reshape", "Constant", "BatchNormalization", "Slice", "Gemm", "Concat", "Resize"]
+    odd = onnx.helper.make_attribute(rng.choice(["perm", "axis", "group"]), rng.choice([9, "x", [5]]))
     rng.choice([
         lambda: node.input.pop(),
         lambda: node.input.insert(0, rng.choice(names)),
         lambda: node.output.pop(),
         lambda: setattr(node, "op_type", rng.choice(kinds)),
-        lambda: node.attribute.append(onnx.helper.make_attribute(rng.choice(["perm", "axis", "group"]), rng.choice([9, "x", [5]]))),
+        lambda: node.attribute.append(odd),
         lambda: rng.choice(proto.graph.initializer).dims.append(2),
     ])()  # fmt: skip
     for job in (lambda path: convert(proto, path, opset=13), lambda path: prune(proto, path, ratio=0.9, min_filters=1)):

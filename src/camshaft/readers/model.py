@@ -24,6 +24,14 @@ class Model:
         """Old files list their weights among the inputs."""
         return [value for value in self.ir.graph.inputs if value.name not in self.ir.graph.initializers]
 
+    @property
+    def is_too_large_for_one_file(self) -> bool:
+        return sum(tensor.nbytes for tensor in self._weights().values()) > MOST_INLINE_BYTES
+
+    def _weights(self) -> dict[onnx_ir.Value, onnx_ir.TensorProtocol]:
+        held = {value: value.const_value for graph in self.ir.graphs() for value in graph.initializers.values()}
+        return {value: tensor for value, tensor in held.items() if tensor is not None and tensor.dtype.name != "STRING"}
+
     def array(self, tensor: onnx_ir.TensorProtocol) -> np.ndarray:
         try:
             return (self._inline(tensor) if isinstance(tensor, onnx_ir.ExternalTensor) else tensor).numpy()
@@ -36,25 +44,14 @@ class Model:
 
     def store(self, weights_file: str = "weights.data") -> None:
         """Makes the graph as it now stands the source. Weights are external only where one file cannot hold them."""
-        values = [value for graph in self.ir.graphs() for value in graph.initializers.values()]
-        tensors = {
-            v: v.const_value for v in values if v.const_value is not None and v.const_value.dtype.name != "STRING"
-        }
-        is_large = sum(tensor.nbytes for tensor in tensors.values()) > MOST_INLINE_BYTES
-        moved = bytearray()
-        for value, tensor in tensors.items():
+        is_large, moved = self.is_too_large_for_one_file, bytearray()
+        for value, tensor in self._weights().items():
             if isinstance(tensor, onnx_ir.ExternalTensor):
                 value.const_value = tensor = self._inline(tensor)
             if is_large and tensor.nbytes > 1024:
                 moved += bytes(-len(moved) % 64)
-                value.const_value = onnx_ir.ExternalTensor(
-                    weights_file,
-                    len(moved),
-                    tensor.nbytes,
-                    tensor.dtype,
-                    shape=onnx_ir.Shape(tensor.shape.numpy()),
-                    name=str(value.name),
-                )
+                place, shape = (weights_file, len(moved), tensor.nbytes), onnx_ir.Shape(tensor.shape.numpy())
+                value.const_value = onnx_ir.ExternalTensor(*place, tensor.dtype, shape=shape, name=str(value.name))
                 moved += tensor.tobytes()
         for node in self.ir.graph.all_nodes():
             for name, attribute in node.attributes.items():
@@ -64,19 +61,10 @@ class Model:
         self.source = dataclasses.replace(self.source, onnx=memoryview(self.serialized()), external=external)
 
     def _inline(self, tensor: onnx_ir.ExternalTensor) -> onnx_ir.TensorProtocol:
-        if tensor.dtype.bitwidth >= 8:
-            return onnx_ir.Tensor(
-                self._external_data(tensor).view(tensor.dtype.numpy()).reshape(tensor.shape.numpy()),
-                tensor.dtype,
-                name=tensor.name,
-            )
-        return onnx_ir.PackedTensor(self._external_data(tensor), tensor.dtype, shape=tensor.shape, name=tensor.name)
-
-    def _external_data(self, tensor: onnx_ir.ExternalTensor) -> np.ndarray:
-        data, start = self.source.external[str(tensor.location)], tensor.offset or 0
-        if start + tensor.nbytes > len(data):
+        file, start = self.source.external[str(tensor.location)], tensor.offset or 0
+        if start + tensor.nbytes > len(file):
             raise ModelError(f"the weights file {tensor.location} is cut short; copy it again")
-        return np.frombuffer(data, np.uint8, tensor.nbytes, start)
+        return viewed_as(tensor, file[start : start + tensor.nbytes])
 
     def cut(self, inputs: Sequence[str] | None, outputs: Sequence[str] | None) -> None:
         """Keeps what lies between the named tensors."""
@@ -107,3 +95,11 @@ class Model:
             value.name = f"{name}/cut"
             value.replace_all_uses_with(fed)
             self.ir.graph.inputs.append(fed)
+
+
+def viewed_as(like: onnx_ir.TensorProtocol, data: memoryview) -> onnx_ir.TensorProtocol:
+    """A tensor of that name, type and shape over these bytes, without copying them."""
+    dtype, shape = like.dtype, like.shape.numpy()
+    if dtype.bitwidth < 8:
+        return onnx_ir.PackedTensor(np.frombuffer(data, np.uint8), dtype, shape=shape, name=like.name)
+    return onnx_ir.Tensor(np.frombuffer(data, dtype.numpy()).reshape(shape), dtype, name=like.name)

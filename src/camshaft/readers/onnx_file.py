@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError, EncodeError
@@ -12,7 +11,7 @@ from onnx_ir.passes.common import InlinePass
 
 from camshaft.errors import ModelError
 from camshaft.readers import onnx_wire
-from camshaft.readers.model import Model
+from camshaft.readers.model import Model, viewed_as
 from camshaft.runtime.files import mapped
 from camshaft.runtime.source import ModelSource
 
@@ -69,12 +68,7 @@ def _attach(weights: Mapping[str, memoryview], graph: ir.Graph) -> None:
     for name, data in weights.items():
         empty = graph.initializers[name].const_value
         assert empty is not None
-        if empty.dtype.bitwidth >= 8:
-            tensor: Any = ir.Tensor(np.frombuffer(data, empty.dtype.numpy()).reshape(empty.shape.numpy()), empty.dtype)
-        else:
-            tensor = ir.PackedTensor(np.frombuffer(data, np.uint8), empty.dtype, shape=empty.shape.numpy())
-        tensor.name = name
-        graph.initializers[name].const_value = tensor
+        graph.initializers[name].const_value = viewed_as(empty, data)
 
 
 def _check_limits(proto: onnx.ModelProto, name: str) -> None:

@@ -59,11 +59,8 @@ def _folded(x: ir.Value | None, scale: np.ndarray, shift: np.ndarray, edit: Edit
     bias = edit.array(layer.inputs[2]) if has_bias else np.zeros(1)
     if weights is None or bias is None or weights.dtype.kind != "f":
         return None
-    if (
-        layer.op_type == "MatMul"
-        and not len(edit.shape(x) or ()) == len(edit.shape(layer.inputs[0]) or ()) == weights.ndim == 2
-    ):
-        return None
+    if layer.op_type == "MatMul" and (weights.ndim, len(edit.shape(layer.inputs[0]) or ())) != (2, 2):
+        return None  # Gemm, which has a bias, takes only matrices
     channel = _output_channels(layer, weights, edit)
     channels = int(channel.max(initial=0)) + 1
     if {scale.size, shift.size} - {1, channels} or bias.shape not in ((), (1,), (channels,), (1, channels)):

@@ -36,13 +36,18 @@ def sink_transpose(node: ir.Node, edit: Editor) -> Result:
         if value is None or order is None or not has_one_reader(value) or not (turn := turn_of(node, order, edit)):
             continue
         data = node.inputs[: turn.operands]
-        others = [x for x in data if x and x.const_value is None and order_of(x.producer(), edit) != order]
-        others = [x for x in others if count(edit.shape(x)) != 1 or len(edit.shape(x) or ()) == len(order)]
-        if value in data and (
-            not others or (not is_free(value, order, edit) and all(is_free(x, order, edit) for x in others))
-        ):
+        others = [x for x in data if x and _would_be_transposed(x, order, edit)]
+        # One that moves nothing must not make others, which would come back the same way.
+        may_add = not is_free(value, order, edit)
+        if value in data and all(may_add and is_free(x, order, edit) for x in others):
             return turned(node, order, turn, edit)
     return None
+
+
+def _would_be_transposed(value: ir.Value, order: tuple[int, ...], edit: Editor) -> bool:
+    shape = edit.shape(value)
+    is_scalar = shape is not None and count(shape) == 1 and len(shape) < len(order)
+    return not (is_scalar or value.const_value is not None or order_of(value.producer(), edit) == order)
 
 
 def is_free(value: ir.Value, order: tuple[int, ...], edit: Editor) -> bool:

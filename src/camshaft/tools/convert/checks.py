@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
 import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from camshaft.builder import samples
 from camshaft.builder.verification import difference
@@ -20,12 +21,37 @@ from camshaft.runtime.program import Port
 from camshaft.tools.convert.ports import channels_first, channels_last
 
 Arrays = Mapping[str, np.ndarray]
+LARGE_WEIGHT = 1 << 16  # elements
+
+
+def check_connected(model: Model) -> None:
+    """Drops dead nodes first: what they read does not matter."""
+    RemoveUnusedNodesPass()(model.ir)
+    for graph in model.ir.graphs():
+        for value in (*graph.outputs, *(value for node in graph for value in node.inputs)):
+            if value and value.producer() is None and not value.is_graph_input() and not value.is_initializer():
+                raise ModelError(f"the tensor {value.name!r} is used but never made; export the model again")
+
+
+def _subgraphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    yield graph
+    for attribute in (attribute for node in graph.node for attribute in node.attribute if attribute.HasField("g")):
+        yield from _subgraphs(attribute.g)
 
 
 def check_validity(model: Model) -> None:
-    proto = ir.to_proto(model.ir)
-    for tensor in [t for t in proto.graph.initializer if t.data_location == onnx.TensorProto.EXTERNAL]:
-        next(entry for entry in tensor.external_data if entry.key == "location").value = "#in memory"
+    """Large weights are declared as inputs, so that the checker needs neither copies of them nor their file."""
+    outline = model.ir.clone()
+    for name, value in list(outline.graph.initializers.items()):
+        if (tensor := value.const_value) is not None and tensor.size > LARGE_WEIGHT:
+            model.array(tensor)  # refuses data that does not fit its shape
+            del outline.graph.initializers[name]
+            value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
+            outline.graph.inputs.extend([] if value.is_graph_input() else [value])
+    proto = ir.to_proto(outline)
+    for inner in (t for graph in _subgraphs(proto.graph) for t in graph.initializer):
+        for entry in (entry for entry in inner.external_data if entry.key == "location"):
+            entry.value = "#in memory"
     try:
         onnx.checker.check_model(proto, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
@@ -37,7 +63,8 @@ class Runner:
     """Runs a model in ONNX Runtime, on inputs and for outputs in the layout that it had before conversion."""
 
     def __init__(self, model: Model, inputs_as_nchw: Sequence[str] = (), outputs_as_nchw: Sequence[str] = ()) -> None:
-        model.store()
+        if model.is_too_large_for_one_file:
+            model.store()
         self.model, self.inputs = model, model.inputs
         self._turned_inputs, self._turned_outputs = inputs_as_nchw, outputs_as_nchw
         self.shapes: dict[str, set[tuple[int, ...]]] = {}  # that each output has had
@@ -45,7 +72,11 @@ class Runner:
 
     @functools.cached_property
     def _session(self) -> Any:
-        return open_session(bytes(self.model.source.onnx), self.model.source.external, optimized=False)
+        return open_session(self.model.serialized(), self.model.source.external, optimized=False)
+
+    def close(self) -> None:
+        """Frees the runtime's copies of the weights."""
+        vars(self).pop("_session", None)
 
     def run(self, feed: Arrays) -> dict[str, np.ndarray]:
         fed = {

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from camshaft.builder.observing import copy_of
 from camshaft.builder.verification import Verifier
 from camshaft.errors import OptionError, VerificationError
 from camshaft.operators.naming import qualified
-from camshaft.readers import Model, reread
+from camshaft.readers import Model
 from camshaft.readers.cleaning import clean
 from camshaft.tools.convert import ports
-from camshaft.tools.convert.checks import Runner, check_validity, sample_feeds
+from camshaft.tools.convert.checks import Runner, check_connected, check_validity, sample_feeds
 from camshaft.tools.convert.opsets import change_opset, check_opset, settle_versions
 from camshaft.tools.convert.quantizing import QUANTIZED_OPSET, Quantizing, int8_error
 from camshaft.tools.dla import prepare_for_dla
@@ -67,7 +68,8 @@ def converted(original: Model, recipe: Recipe, verify: bool | Mapping[str, Any] 
         original.cut(recipe.inputs, recipe.outputs)
     notes = ports.end_training(original)
     ports.fix_shapes(original, recipe.shapes)
-    original.store()
+    before = operator_counts(original)
+    check_connected(original)
     plain, heirs = _cleaned(original, recipe)
     bytewise, examples = recipe.int8.applied(plain, heirs, recipe.shapes) if recipe.int8 else (None, [])
     runner, placement = _finished(plain, recipe)
@@ -82,10 +84,11 @@ def converted(original: Model, recipe: Recipe, verify: bool | Mapping[str, Any] 
     if bytewise:
         floats, (runner, placement) = runner, _finished(bytewise, recipe)
         notes += [] if verify is False else [int8_error(runner, floats, examples or [feed])]
+    runner.close()
     model = runner.model
     ports.declare_outputs(model, runner.shapes)
-    model.store()
     check_validity(model)
+    model.store()
     if foreign := sorted({qualified(node) for node in model.ir.graph.all_nodes() if node.domain}):
         notes.append(f"not every runtime has {', '.join(foreign)}")
     report = Conversion(
@@ -93,7 +96,7 @@ def converted(original: Model, recipe: Recipe, verify: bool | Mapping[str, Any] 
         model.ir.opset_imports.get("", 0),
         ports.described(model.inputs),
         ports.described(model.ir.graph.outputs),
-        operator_counts(original),
+        before,
         operator_counts(model),
         checks,
         notes,
@@ -104,7 +107,7 @@ def converted(original: Model, recipe: Recipe, verify: bool | Mapping[str, Any] 
 
 def _cleaned(original: Model, recipe: Recipe) -> tuple[Model, dict[str, str]]:
     """A copy in the chosen opset, and the tensors that stand for those that have gone."""
-    model, own = reread(original.source), original.ir.opset_imports.get("", 1)
+    model, own = copy_of(original), original.ir.opset_imports.get("", 1)
     heirs, opset = clean(model), recipe.opset or max(own, QUANTIZED_OPSET if recipe.int8 else 1)
     if opset != own:
         model = change_opset(model, opset)
@@ -126,9 +129,8 @@ def _compare(
     original: Model, recipe: Recipe, runner: Runner, feeds: Sequence[Mapping[str, np.ndarray]], are_real: bool
 ) -> str:
     def convert_up_to(outputs: Sequence[str]) -> tuple[Model, Any]:
-        shorter = reread(original.source)
+        shorter = copy_of(original)
         shorter.cut(None, outputs)
-        shorter.store()
         return shorter, Runner(_cleaned(shorter, recipe)[0])
 
     found = Verifier(original, "fp32", convert_up_to).verify(runner, feeds, are_real)  # type: ignore[arg-type]

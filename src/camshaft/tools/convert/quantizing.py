@@ -1,5 +1,6 @@
 """Adds QuantizeLinear and DequantizeLinear nodes, from which TensorRT and other runtimes build in INT8."""
 
+import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -32,7 +33,7 @@ class Quantizing:
             given = Calibration.load(given)
         if isinstance(given, Calibration):
             inherited = {heirs[name]: scale for name, scale in given.scales.items() if name in heirs}
-            given = Calibration(inherited | dict(given.scales), given.examples)
+            given = dataclasses.replace(given, scales=inherited | given.scales)
         model.store()
         ranges = ranges_for(model, given, self.method, shapes, self.recipe, Progress())
         result = quantized(model, ranges.scales, symmetric=True)  # TensorRT takes only zero points of 0

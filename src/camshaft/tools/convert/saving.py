@@ -34,8 +34,9 @@ def read_unless_secret(given: Any, reading: Reading) -> Model:
 
 
 def save(model: Model, path: Path) -> dict[str, int]:
-    """Returns the size of each file. Weights that one file cannot hold go into a second."""
-    model.store(_weights_path(path).name)
+    """Of a model that has been stored. Returns each file's size: weights that one cannot hold go into a second."""
+    if model.source.external:
+        model.store(_weights_path(path).name)
     files = {path: model.source.onnx} | {path.with_name(name): data for name, data in model.source.external.items()}
     with contextlib.ExitStack() as stack:
         for target, data in files.items():
