@@ -9,12 +9,10 @@ import numpy as np
 
 from camshaft.errors import OptionError
 from camshaft.runtime import engine_file
-from camshaft.runtime.data import ImageRecipe, read_archive, read_files
+from camshaft.runtime.data import ImageRecipe, read_files
 from camshaft.runtime.encryption import GivenKey
 from camshaft.runtime.files import atomic_output
 from camshaft.runtime.program import TensorInfo
-
-__all__ = ["ImageRecipe", "folder_among", "read_archive", "read_inputs", "split_input", "write_archive"]
 
 
 def read_inputs(given: Sequence[str], infos: Sequence[TensorInfo], recipe: ImageRecipe) -> dict[str, np.ndarray]:

@@ -54,10 +54,10 @@ def run(
     from camshaft.tools.ray_runner import RayRunner
 
     recipe = image_flags.recipe(resize, scale, mean, std, layout, bgr)
-    names, folder = read_labels(labels) if labels else None, folder_among(input or [], engine, key_file)
+    names = read_labels(labels) if labels else None
     if workers and not ray:
         raise typer.BadParameter("it needs --ray; on one machine, give --threads", param_hint="--workers")
-    if folder:
+    if folder := folder_among(input or [], engine, key_file):
         if output is None:
             raise typer.BadParameter("a folder of inputs needs a folder for the outputs", param_hint="--output")
         runner: Runner

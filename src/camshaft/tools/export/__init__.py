@@ -36,14 +36,18 @@ class Wishes:
     samples: Path | None = None  # a folder to calibrate on
     engine: Mapping[str, Any] | None = None  # options for `build`, if there is to be an engine
 
+    @property
+    def is_int8(self) -> bool:
+        return self.engine is not None and self.engine.get("precision") == "int8"
+
 
 @dataclass
 class Export:
-    folder: str
     parameters: int  # in the model as it was read
     classes: tuple[TargetClass, ...]
     conversion: Conversion
-    encrypted: bool
+    folder: str = ""
+    encrypted: bool = False
     engine: Report | None = None
     files: dict[str, int] = field(default_factory=dict)  # the bytes in each
 
@@ -51,7 +55,7 @@ class Export:
 def export(path: Path, folder: Path, reading: Reading, wishes: Wishes, progress: Progress) -> Export:
     """Writes all of the folder's files or none."""
     key, spec = encryption.find_key(reading.key), read_spec(wishes.spec) if wishes.spec else None
-    if key and wishes.samples and wishes.engine is None:
+    if key and wishes.samples and not wishes.is_int8:
         raise OptionError("a calibration cache is plain text, so a key rules it out; add --engine --precision int8")
     with atomic_folder(folder) as staging:
         progress.begin("Converting")
@@ -88,7 +92,8 @@ def _prepare(read: Model, spec: Spec | None, reading: Reading, wishes: Wishes) -
         read.cut(reading.inputs, reading.outputs)
     notes = ports.end_training(read)
     ports.fix_shapes(read, reading.shapes)
-    image, parameters = ends.fit_input(read, spec) if spec else None, summarize(read, {}).parameters
+    image = ends.fit_input(read, spec) if spec else None
+    parameters = summarize(read, {}).parameters
     result = converted(read, Recipe(wishes.opset, reading.shapes), wishes.verify)
     model, report, texts = result.model, result.report, {}
     report.notes += notes
@@ -101,7 +106,7 @@ def _prepare(read: Model, spec: Spec | None, reading: Reading, wishes: Wishes) -
             _end_in_argmax(result, scores)
         if spec and image:
             texts = side_files.spec_files(spec, image, next(iter(report.outputs)), classes_last)
-    return model, texts, Export("", parameters, spec.classes if spec else (), report, False)
+    return model, texts, Export(parameters, spec.classes if spec else (), report)
 
 
 def _end_in_argmax(result: Converted, scores: ends.Scores) -> None:
@@ -141,7 +146,7 @@ def _calibrate_and_build(
             resize = "pad" if spec.pads else "stretch"
             recipe = ImageRecipe(resize, scale=1, mean=[spec.offset], std=[spec.divisor], bgr=True)
         calibration = api.calibrate(folder / MODEL, wishes.samples, recipe=recipe, **common)
-        options |= {"calibration": calibration} if options.get("precision") == "int8" else {}
+        options |= {"calibration": calibration} if wishes.is_int8 else {}
         if not key:
             calibration.save(folder / CALIBRATION)
     if wishes.engine is None:
