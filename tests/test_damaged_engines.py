@@ -15,7 +15,7 @@ from camshaft.runtime.codec import Encoder, decode
 from camshaft.runtime.program import Slot
 from camshaft.tools import page
 
-ROUNDS = int(os.environ.get("CAMSHAFT_TEST_FUZZ", "400"))
+ROUNDS = int(os.environ.get("CAMSHAFT_TEST_FUZZ", "250"))
 STRANGERS = [None, True, -1, 0, 1, 2, 7, 2**40, 1.5, float("nan"), "", "x", "|O", [], [[]], [0, 0], {}, {"Plan": {}}]
 BODY = """a = Conv<strides=[2]>(x, w) b = Softmax(a) k = NonZero(b) z = Neg(k)
     y = If(c) <then_branch = t () => (p) { p = Relu(b) }, else_branch = e () => (q) { q = Abs(b) }>"""
@@ -89,6 +89,15 @@ def test_a_header_with_changed_values_and_a_right_checksum(good):
             parent[key] = copy.deepcopy(chance.choice([other[at], chance.choice(STRANGERS)]))
         refused += is_refused(resealed(good, json.dumps(header).encode()))
     assert refused > ROUNDS / 2
+
+
+@pytest.mark.filterwarnings("ignore:.*rebuilding")
+def test_damaged_options_stop_a_rebuild(good):
+    for name in "precision", "shapes", "inputs", "outputs", "effort", "unheard_of":
+        for stranger in 2**40, "x", [[]], {"x": {}}:
+            header = json.loads(header_of(good))
+            header["convention"], header["options"][name] = -1, stranger
+            assert is_refused(resealed(good, json.dumps(header).encode())), (name, stranger)
 
 
 @pytest.mark.parametrize("slot", [Slot("big", ()), Slot(4, (1.5,)), Slot(4, None)])

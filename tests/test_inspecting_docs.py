@@ -1,0 +1,32 @@
+"""The commands of the pages on inspecting and on limits run, and the limits are those of the code."""
+
+import importlib
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from camshaft.cli import main
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.mark.parametrize(("page", "words"), [("inspecting.md", "all agree within 0.0002"), ("limits.md", "0 kernels")])
+def test_the_commands_run(page, words, tmp_path, monkeypatch, capsys, request):
+    if page == "limits.md":
+        request.getfixturevalue("empty_cache")  # it clears the cache, which other tests share
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    monkeypatch.chdir(tmp_path)
+    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.DOTALL)
+    for line in "".join(blocks).splitlines():
+        with pytest.raises(SystemExit, match=r"^0$"):
+            main(shlex.split(line)[1:])
+    assert words in capsys.readouterr().out
+
+
+def test_the_stated_limits_are_the_code_s():
+    rows = re.findall(r"\| ([\d,]+) \| `(\S+)\.py: (\w+)` \|", (ROOT / "docs/limits.md").read_text(encoding="utf-8"))
+    assert len(rows) > 20
+    for figure, module, name in rows:
+        assert figure == f"{getattr(importlib.import_module('camshaft.' + module.replace('/', '.')), name):,}", name
