@@ -119,7 +119,7 @@ def test_a_nan_on_one_side_differs(command):
 
 def test_an_engine_of_a_part_meets_that_part(command):
     build(network(), inputs=["b"], outputs=["e"]).save("part.engine")
-    for line in "part.engine", "net.onnx part.engine":
+    for line in "part.engine", "net.onnx part.engine", "net.onnx net.onnx --inputs b --outputs e":
         status, out, _ = command(f"{line} --json")
         assert (status, [gap["tensor"] for gap in json.loads(out)["outputs"]]) == (0, ["e"])
 

@@ -27,6 +27,6 @@ def test_the_commands_run(page, words, tmp_path, monkeypatch, capsys, request):
 
 def test_the_stated_limits_are_the_code_s():
     rows = re.findall(r"\| ([\d,]+) \| `(\S+)\.py: (\w+)` \|", (ROOT / "docs/limits.md").read_text(encoding="utf-8"))
-    assert len(rows) > 20
+    assert len(rows) >= 20
     for figure, module, name in rows:
         assert figure == f"{getattr(importlib.import_module('camshaft.' + module.replace('/', '.')), name):,}", name

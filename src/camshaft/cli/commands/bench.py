@@ -19,6 +19,8 @@ def bench(
     precision: Annotated[flags.Precision | None, typer.Option(help="For a model. Default: fp32.")] = None,
     effort: flags.Effort = 2,
     threads: flags.Threads = None,
+    inputs: flags.CutInputs = None,
+    outputs: flags.CutOutputs = None,
     weights: flags.Weights = None,
     signature: flags.Signature = None,
     plugin: flags.Plugin = None,
@@ -38,14 +40,15 @@ def bench(
         engine = build_with_progress(
             file, device=device, precision=str(precision or "fp32"), shapes=shapes, effort=effort, threads=threads,
             weights=weights, signature=signature, custom=plugin and read_plugin(plugin), key=key_file,
+            inputs=inputs or None, outputs=outputs or None,
         )  # fmt: skip
         shapes = {}
-    elif precision or any(".." in text.rpartition("=")[2] for text in shape or []):
+    elif precision or inputs or outputs or any(".." in text.rpartition("=")[2] for text in shape or []):
         raise typer.BadParameter(
-            "an engine keeps the precision and the ranges that it was built with; give the model instead"
+            "an engine keeps the precision, the ends and the ranges that it was built with; give the model instead"
         )
     else:
         engine = camshaft.load(file, device=device, threads=threads, key=key_file)
-    inputs = read_inputs(input, engine.inputs, ImageRecipe()) if input else sample_inputs(engine, shapes)
-    measurement = measure(engine, inputs, duration, measured_peaks(engine.device, engine.report.precision))
+    feed = read_inputs(input, engine.inputs, ImageRecipe()) if input else sample_inputs(engine, shapes)
+    measurement = measure(engine, feed, duration, measured_peaks(engine.device, engine.report.precision))
     printing.as_json(measurement) if json else printing.measurement(measurement, layers)

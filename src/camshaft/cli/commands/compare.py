@@ -26,6 +26,8 @@ def compare(
         typer.Option(min=0, help="Of a tensor's largest value. Default: what a build verifies its precision to."),
     ] = None,
     every: Annotated[bool, typer.Option("--all", help="List every inner tensor that was compared.")] = False,
+    inputs: flags.CutInputs = None,
+    outputs: flags.CutOutputs = None,
     weights: flags.Weights = None,
     signature: flags.Signature = None,
     plugin: flags.Plugin = None,
@@ -42,7 +44,8 @@ def compare(
     shapes = flags.parse_shapes(shape)
     if any(".." in text.rpartition("=")[2] for text in shape or []):
         raise typer.BadParameter("give one shape to compare at, not a range", param_hint="--shape")
-    reading = Reading(weights, signature, shapes=shapes, custom=read_plugin(plugin) if plugin else {}, key=key_file)
+    custom = read_plugin(plugin) if plugin else {}
+    reading = Reading(weights, signature, inputs or None, outputs or None, shapes, custom, key_file)
     sides = tool.open_sides(a, b, reading, device, threads)
     found = tool.compare(*sides, tool.feeds_for(*sides, input or [], shapes), tolerance)
     printing.as_json(found) if json else _print(found, every, are_real=bool(input))

@@ -34,6 +34,8 @@ def inspect(
     effort: flags.Effort = 2,
     device: flags.Device = "auto",
     threads: flags.Threads = None,
+    inputs: flags.CutInputs = None,
+    outputs: flags.CutOutputs = None,
     weights: flags.Weights = None,
     signature: flags.Signature = None,
     plugin: flags.Plugin = None,
@@ -50,9 +52,9 @@ def inspect(
         raise typer.BadParameter(f"{dla!r} is not xavier or orin", param_hint="--dla")
     if (html and dla) or (input and not html) or (precision and not (html or dla)):
         raise typer.BadParameter("--input goes with --html, and --precision with one of --html and --dla")
-    if is_engine and (precision or any(".." in text.rpartition("=")[2] for text in shape or [])):
+    if is_engine and (precision or inputs or outputs or any(".." in text.rpartition("=")[2] for text in shape or [])):
         raise typer.BadParameter(
-            "an engine keeps the precision and the ranges that it was built with; give the model instead"
+            "an engine keeps the precision, the ends and the ranges that it was built with; give the model instead"
         )
     if html:
         check_writable(html, keeping=file)
@@ -70,16 +72,18 @@ def inspect(
     from camshaft.readers import Reading, read_model
     from camshaft.readers.custom import read_plugin
 
-    custom = read_plugin(plugin) if plugin else {}
+    custom, inputs, outputs = read_plugin(plugin) if plugin else {}, inputs or None, outputs or None
     if html:
         from camshaft.cli.progress import build_with_progress
 
         engine = build_with_progress(
             file, device=device, precision=str(precision or "fp32"), shapes=shapes, effort=effort, threads=threads,
-            weights=weights, signature=signature, custom=custom, key=key_file,
+            weights=weights, signature=signature, custom=custom, key=key_file, inputs=inputs, outputs=outputs,
         )  # fmt: skip
         return _page(html, engine.program, engine.report, engine, input, {}, json)
-    model = read_model(file, Reading(weights, signature, shapes=shapes, custom=custom, key=key_file))
+    model = read_model(file, Reading(weights, signature, inputs, outputs, shapes, custom, key_file))
+    if inputs or outputs:
+        model.cut(inputs, outputs)
     if dla:
         return _placement(model, dla, shapes, precision, json)
     from camshaft.tools.summary import summarize

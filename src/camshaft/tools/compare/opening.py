@@ -26,8 +26,17 @@ def open_sides(a: Path, b: Path | None, reading: Reading, device: str, threads: 
     def side(path: Path) -> Side:
         if path in engines:
             return engines[path]
-        own = reading if polygraphy.is_json(path) else dataclasses.replace(reading, weights=None)
-        return ModelSide(_cut_like(read_model(path, own), engine), str(path))
+        own = (
+            reading if polygraphy.is_json(path) else dataclasses.replace(reading, weights=None)
+        )  # they suit Keras JSON
+        if engine and not (own.inputs or own.outputs):  # what lies outside the engine's part may not be readable
+            built = next(iter(stored.values())).options
+            own = dataclasses.replace(own, inputs=built.get("inputs"), outputs=built.get("outputs"))
+            return ModelSide(_cut_like(read_model(path, own), engine), str(path))
+        model = read_model(path, own)
+        if own.inputs or own.outputs:
+            model.cut(own.inputs, own.outputs)
+        return ModelSide(model, str(path))
 
     if b is not None:
         return side(a), side(b)
