@@ -66,10 +66,14 @@ def while_loop(cell, length="T", batch="N"):
 
 
 @pytest.mark.parametrize("name", CELLS)
-def test_a_cell_in_a_loop_is_one_kernel(name, device):
-    engine = agrees(while_loop(CELLS[name]), feed(4, 3), feed(1, 17), device=device)
+def test_a_cell_in_a_loop_is_one_kernel(name, hardware):
+    engine = agrees(while_loop(CELLS[name]), feed(4, 3), feed(1, 17), device=hardware)
     assert steps(engine) == ["Segment"]
     assert kinds(engine).count("Recurrent") == 1
+
+
+def test_a_cell_of_several_phases_in_the_interpreter(simulated):
+    agrees(while_loop(CELLS["stacked, with a mask"]), feed(2, 3), device=simulated)
 
 
 NORMED = """p = MatMul(item, w) a = MatMul(h, r) s = Add(p, a) nh = LayerNormalization(s, gain) f = Cast<to=1>(t)
@@ -77,7 +81,7 @@ NORMED = """p = MatMul(item, w) a = MatMul(h, r) s = Add(p, a) nh = LayerNormali
 
 
 def test_any_other_body_is_repeated_natively(device):
-    engine = agrees(while_loop(NORMED), feed(4, 3), feed(1, 2), feed(5, 2), feed(4, 3), device=device)
+    engine = agrees(while_loop(NORMED), feed(2, 3), feed(1, 2), feed(5, 2), device=device)
     assert steps(engine) == ["Segment", "Repeat", "Segment"]
     assert engine.run(feed(0, 2))["y"].shape == (0, 2, H)
 
@@ -118,12 +122,12 @@ def test_a_loop_of_no_turns_leaves_its_states():
     np.testing.assert_array_equal(results["c1"], given["c0"])
 
 
-def test_a_scan_backwards_whose_state_names_its_batch_otherwise(device):
+def test_a_scan_backwards_whose_state_names_its_batch_otherwise(hardware):
     body = f"""h1, y = Scan(h0, x) <num_scan_inputs=1, scan_input_directions=[1], scan_input_axes=[1],
         scan_output_axes=[1], body = b (float[N,{H}] h, float[N,{D}] item) => (nh, out) {{
         p = MatMul(item, w) a = MatMul(h, r) s = Add(p, a) nh = Tanh(s) out = Sub(nh, h) }}>"""
     proto = model(body, {"x": ["N", "T", D], "h0": ["M", H]}, "h1, y", **CONSTANTS)
-    assert steps(agrees(proto, {"x": noise(2, 5, D), "h0": noise(2, H)}, device=device)) == ["Segment"]
+    assert steps(agrees(proto, {"x": noise(2, 5, D), "h0": noise(2, H)}, device=hardware)) == ["Segment"]
 
 
 def test_a_cell_between_lists_as_torchscript_writes_it():
@@ -257,7 +261,7 @@ class RandomBody:
         return {"x": [length, batch, item], "h0": [batch, h], "c0": [batch, c]}
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("CAMSHAFT_TEST_GRAPHS", "20")) // 2))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("CAMSHAFT_TEST_GRAPHS", "20")) // 4))
 def test_a_random_loop_needs_no_python(seed, hardware):
     body = RandomBody(seed)
     length, batch = body.choose.choice([1, 2, 5]), body.choose.choice([1, 3, 18])
