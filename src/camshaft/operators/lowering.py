@@ -18,6 +18,7 @@ from camshaft.operators.control import CONTROL
 from camshaft.operators.expansion import expansion_of, schema_of
 from camshaft.operators.fallback import Foreign, fall_back
 from camshaft.operators.inputs import Inputs
+from camshaft.operators.limits import FoldedBytes, check_size
 from camshaft.operators.naming import name_of, needed, qualified, reads
 from camshaft.operators.placement import lower_in_pieces
 from camshaft.operators.registry import OPERATORS, Node
@@ -67,6 +68,7 @@ class Lowering:
         self.reasons: dict[ir.Node, str] = {}  # why a node has no kernel
         self.refused: dict[ir.Node, str] = {}  # why ONNX Runtime cannot stand in either
         self.cpu_nodes: frozenset[ir.Node] = frozenset()  # that an engine for a GPU is to run on the CPU
+        self._folded = FoldedBytes(len(model.source.onnx) + sum(map(len, model.source.external.values())))
         self._outer: Lowering | None = None
         self._captured: dict[Tensor, Tensor] = {}
         self._expanding: ir.Node | None = None  # the node whose function body is being lowered
@@ -180,6 +182,12 @@ class Lowering:
             raise UnsupportedError(f"this form of it is not known ({error})") from None
         try:
             results = function(context, *inputs, **attributes)
+            results = [results] if isinstance(results, Tensor | TensorList) else results
+            made = [result for result in results if isinstance(result, Tensor)]
+            _credit(made, name_of(shown))
+            self._folded.add(made, [x for x in inputs if isinstance(x, Tensor)])
+        except MemoryError as error:
+            raise ModelError(f"{context.label} is too large for the memory; check its sizes") from error
         except (
             ModelError,
             AssertionError,
@@ -197,16 +205,14 @@ class Lowering:
             raise ModelError(
                 f"{context.label} with inputs {shapes}: {reason}. Check the model and the shapes given"
             ) from error
-        results = [results] if isinstance(results, Tensor | TensorList) else results
-        _credit(results, name_of(shown))
         return results
 
 
-def _credit(results: Sequence[Lowered], name: str) -> None:
-    """Marks the tensors that one node added."""
-    pending = [result for result in results if isinstance(result, Tensor)]
+def _credit(results: Sequence[Tensor], name: str) -> None:
+    """Marks the tensors that one node added, and refuses any that is absurdly large."""
+    pending = list(results)
     while pending:
-        tensor = pending.pop()
+        check_size(tensor := pending.pop())
         if tensor.inputs and not tensor.origins:
             tensor.origins = (name,)
             pending.extend(tensor.inputs)

@@ -18,6 +18,7 @@ from camshaft.graph.indexing import concrete, is_static
 from camshaft.graph.scalars import INT64, DType, Scalar
 from camshaft.graph.tensor import Requirement, Tensor
 from camshaft.operators.inputs import Inputs
+from camshaft.operators.limits import MOST_SIZES
 from camshaft.operators.scopes import HostOp, Scope
 from camshaft.runtime.program import Measure
 
@@ -72,6 +73,8 @@ class Node:
             return found
         if not is_static(given.shape):
             raise UnsupportedError("the rank of its result depends on the data")
+        if concrete([given.size])[0] > MOST_SIZES:
+            raise ModelError(f"a list of {given.size:,} sizes is too large: the limit is {MOST_SIZES:,}")
         flat = reshape(given, [given.size])
         known = [element_of(flat, (at,)).to(INT64).extent for at in range(*concrete(flat.shape))]
         measured = [self.inputs.new_data_size(-LARGEST_SIZE if signed else 0) for _ in known]

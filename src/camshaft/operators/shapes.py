@@ -13,6 +13,7 @@ from camshaft.graph.extents import Extent, at_most, ceil_divide, maximum, minimu
 from camshaft.graph.indexing import axes, replaced
 from camshaft.graph.scalars import FLOAT64, INT64, Scalar, apply, lift, select
 from camshaft.graph.tensor import Tensor
+from camshaft.operators.limits import check_rank
 from camshaft.operators.registry import (
     Integers,
     Node,
@@ -96,6 +97,7 @@ def reshape(node: Node, x: Tensor, shape: Integers, *, allowzero: int = 0) -> Te
 def _resolved(node: Node, x: Tensor, shape: Tensor, allowzero: int) -> list[Extent]:
     """A shape that depends on data, with its 0 and -1 worked out before it is read back."""
     (rank,) = integers_of(listed(shape.shape, (1,)), "rank")
+    check_rank(rank)
     asked = [compose.element_of(shape, (at,)) for at in range(rank)]
     kept = [select(n.equals(0), x.shape[at], n) if not allowzero and at < x.rank else n for at, n in enumerate(asked)]
     rest = functools.reduce(Scalar.__mul__, [select(n < 0, 1, n) for n in kept])
