@@ -268,3 +268,20 @@ def test_a_random_loop_needs_no_python(seed, hardware):
     proto = body.model(body.choose.choice([length, "T"]), body.choose.choice([batch, "N"]))
     given = {name: noise(*shape, seed=ord(name[0])) for name, shape in body.shapes(length, batch).items()}
     assert "Loop" not in steps(agrees(proto, given, device=hardware))
+
+
+def test_deeply_nested_loops_are_not_written_out():
+    step = "s3 = Sin(h2)"
+    for level in 2, 1, 0:
+        step = f"""s{level} = Loop(n, , h{level - 1 if level else ""}) <body = b{level}
+            (int64 i{level}, bool on{level}, float[3] h{level}) => (bool more{level}, s{level + 1}) {{
+            more{level} = Identity(on{level}) {step} }}>"""
+    assert len(agrees(model(step, {"h": [3]}, "s0", n=70), {"h": noise(3)}).report.layers) < 20
+
+
+def test_a_scan_that_python_drives_can_move_its_output():
+    body = """y, all = Scan(start, x) <num_scan_inputs=1, scan_output_axes=[1], body = b (float[4] h, float[4] item)
+        => (next, seen) { m = Add(h, item) next = ai.onnx.ml.Binarizer<threshold=0.25>(m) seen = Neg(next) }>"""
+    proto = model(body, {"x": ["T", 4]}, "y, all", start=noise(4))
+    proto.opset_import.add(domain="ai.onnx.ml", version=1)
+    assert "Loop" in steps(agrees(proto, {"x": noise(3, 4)}, fallback=True))

@@ -18,7 +18,7 @@ def whole(high, *shape, low=0, dtype=np.int64):
 @pytest.mark.parametrize(
     ("x", "k", "attributes"),
     [
-        (whole(9, 1, 70, dtype="f4"), 70, "largest=0"),
+        (whole(9, 2, 70, dtype="f4"), 70, "largest=0"),
         (whole(2**62, 37, 3, low=-(2**62)), 5, "axis=0"),
         (noise(3, 1), 1, "axis=1"),
         (noise(2, 9).astype("f2"), 0, "axis=1"),

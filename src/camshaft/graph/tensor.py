@@ -85,7 +85,7 @@ class Graph:
         return in_order(self.outputs.values())
 
 
-def in_order(results: Iterable[Tensor], known: Container[Tensor] = ()) -> list[Tensor]:
+def in_order(results: Iterable[Tensor], known: Container[object] = ()) -> list[Tensor]:
     """All that the results need, each after its inputs. Depth first, which keeps lifetimes short.
 
     It leaves out the `known` tensors and what only they need.

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from camshaft.operators.lowering import Lowering
 
 UNROLLED_NODES = 4000  # a loop that comes to no more is written out, and so runs without the host
+NESTED_WEIGHT = 32  # what each level of loops inside multiplies the nodes by, as a guess
 WIDE_CELL = 384  # units, from which a turn gains more from all cores than from staying in one kernel
 DEEPEST_TRIED = 1  # levels of loops in a body that is lowered on trial, which multiplies the work at each level
 
@@ -156,7 +157,7 @@ def scan(
         return [constant(True), *inner.tensors_of(body, [*arguments[2:], *items])]
 
     start = listed([length], ()), constant(True), state
-    results = _without_python(lowering, node, *start, turn, body) or _driven(lowering, node, *start, turn)
+    results = [*(_without_python(lowering, node, *start, turn, body) or _driven(lowering, node, *start, turn))]
     for number, x in enumerate(results[len(state) :]):
         axis = dimension(scan_output_axes[number], x.rank) if scan_output_axes else 0
         x = flipped(x, 0, scan_output_directions[number] if scan_output_directions else 0)
@@ -168,12 +169,13 @@ def _without_python(
     lowering: Lowering, node: Node, limit: Tensor, condition: Tensor, state: list[Tensor], turn: Turn, body: ir.Graph
 ) -> list[Tensor] | None:
     """Takes the first way that works. If they fail for a real fault of the model, `_driven` reports it."""
-    course = None
+    course, depth = None, _depth(body)
     with contextlib.suppress(ModelError):
-        course = course_of(lowering, node, limit, condition, state, turn) if _depth(body) <= DEEPEST_TRIED else None
+        course = course_of(lowering, node, limit, condition, state, turn) if depth <= DEEPEST_TRIED else None
 
     def written_out() -> list[Tensor] | None:
-        return _unrolled(lowering, _settled(limit), condition, state, turn, UNROLLED_NODES // max(len(body), 1))
+        most = UNROLLED_NODES // max(len(body) * NESTED_WEIGHT**depth, 1)
+        return _unrolled(lowering, _settled(limit), condition, state, turn, most)
 
     def counted(way: Callable[[Lowering, Node, Course, Turn], list[Tensor]]) -> list[Tensor] | None:
         with contextlib.suppress(ModelError):
