@@ -35,6 +35,22 @@ def test_the_command_line_examples(checkout, capsys):
     assert "eight" in capsys.readouterr().out
 
 
+def test_the_precision_examples(checkout):
+    names = {}
+    exec(blocks("docs/precision.md", "python")[0], names)
+    assert names["accuracy"].error < 0.05
+    with pytest.raises(SystemExit, match="0"):
+        main(shlex.split(blocks("docs/precision.md", "sh")[0])[1:])
+
+
+def test_every_link_between_pages_leads_somewhere():
+    for page in ROOT / "README.md", *(ROOT / "docs").rglob("*.md"):
+        for path, anchor in re.findall(r"\]\(([\w./-]*\.md)?(?:#([\w-]+))?\)", page.read_text(encoding="utf-8")):
+            headings = re.findall(r"^#+ (.*)", (page.parent / (path or page.name)).read_text(encoding="utf-8"), re.M)
+            anchors = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+            assert anchor in ["", *anchors], f"{page.name} links to {path}#{anchor}"
+
+
 def test_the_operator_table_names_every_native_operator():
     table = runpy.run_path(str(ROOT / "docs/make_operators.py"))["table"]()
     native = [row for row in table.splitlines() if ".py`" in row]
