@@ -158,6 +158,18 @@ def test_padding_pooling_and_concat_need_no_conversions(device):
     assert relative_error(engine, proto, feed) < 0.04
 
 
+def test_a_model_with_its_channels_last_is_quantised_as_well(tmp_path):
+    def conv(x, y):
+        return f"{y}1 = Transpose<perm=[0,3,1,2]>({x}) {y}2 = Conv({y}1, w) {y} = Transpose<perm=[0,2,3,1]>({y}2)"
+
+    body = f"{conv('x', 'a')} r = Relu(a) {conv('r', 'b')} s = Add(b, r) {conv('s', 'y')}"
+    proto, feed = model(body, {"x": [1, 5, 6, 8]}, w=weights(8, 8, 1, 1)), {"x": noise(1, 5, 6, 8)}
+    camshaft.calibrate(proto, [feed]).save(tmp_path / "c")
+    engine = build(proto, precision="int8", calibration=tmp_path / "c", verify=True)
+    assert kinds(engine) == ["Map", *["Conv 1x1"] * 3]
+    assert relative_error(engine, proto, feed) < 0.04
+
+
 def test_rounding_errors_of_weights_cancel():
     exact = np.concatenate([noise(7, 20, 9, scale=30).clip(-120, 120), np.full((1, 20, 9), 0.4, "f4")])
     errors = rounded_weights(exact) - exact

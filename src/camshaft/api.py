@@ -80,7 +80,7 @@ def build(
         progress: is told of each stage.
     """
     from camshaft.builder.build import build_engine
-    from camshaft.builder.int8.ranges import ranges_for
+    from camshaft.builder.int8.ranges import prepare, ranges_for
     from camshaft.builder.options import Options
     from camshaft.builder.progress import Progress
     from camshaft.readers import Reading, read_model
@@ -99,6 +99,7 @@ def build(
     _cut(read, inputs, outputs)
     examples = []
     if precision == "int8":
+        prepare(read)
         ranges = ranges_for(read, calibration, calibration_method, shapes, recipe, progress)
         options, examples = dataclasses.replace(options, scales=ranges.scales, gains=ranges.gains), ranges.examples
     engine = build_engine(read, chosen, options, verify, progress, _path(timing_cache), examples, error_budget)
@@ -125,13 +126,14 @@ def calibrate(
 
     `data` is an iterable of input dicts or a folder of samples. The other arguments are those of `build`.
     """
-    from camshaft.builder.int8 import calibration
+    from camshaft.builder.int8 import calibration, ranges
     from camshaft.builder.progress import Progress
     from camshaft.readers import Reading, read_model
     from camshaft.runtime.data import ImageRecipe
 
     reading = Reading(_path(weights), signature, inputs, outputs, shapes or {}, custom or {}, find_key(key) or False)
     read = _cut(read_model(model, reading), inputs, outputs)
+    ranges.prepare(read)
     return calibration.calibrate(read, data, method, shapes or {}, recipe or ImageRecipe(), progress or Progress())
 
 

@@ -10,7 +10,19 @@ from camshaft.builder.progress import Progress
 from camshaft.errors import OptionError
 from camshaft.readers import Model
 from camshaft.readers.calibration_cache import Calibration
+from camshaft.readers.cleaning import clean
 from camshaft.runtime.data import ImageRecipe
+
+
+def prepare(model: Model) -> None:
+    """In a model with its channels last, a Transpose stands between each convolution and the tensor that others share.
+
+    Those are cleaned away, so that the tensor is stored once, as bytes. The engine keeps the cleaned model.
+    """
+    makers = [node.inputs[0].producer() for node in model.ir.graph if node.op_type == "Conv" and node.inputs[0]]
+    if sum(maker is not None and maker.op_type == "Transpose" for maker in makers) > max(len(makers) // 2, 1):
+        clean(model)
+        model.store()
 
 
 def ranges_for(
