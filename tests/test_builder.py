@@ -9,7 +9,7 @@ import onnx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from models import agrees, build, images, model, noise, small_network
+from models import agrees, build, images, model, noise, small_network, weights
 
 from camshaft import VerificationError
 from camshaft.builder.arena import Need, plan_arena
@@ -126,3 +126,26 @@ def test_buffers_that_may_be_live_together_never_overlap(data, size):
 def test_a_chain_takes_turns_with_two_buffers():
     slots, _ = plan_arena([Need(1024, [n, n + 1]) for n in range(9)], [range(n)[-1:] for n in range(10)], {})
     assert slot_offsets(slots, {})[1] == 2048
+
+
+def test_a_timing_file_carries_timings_to_an_empty_cache(tmp_path, monkeypatch):
+    def built(cache, file):
+        monkeypatch.setenv("CAMSHAFT_CACHE", str(tmp_path / cache))
+        return build(small_network(), effort=1, timing_cache=tmp_path / file).report
+
+    timed = built("first", "timings").tactics_timed
+    again = built("second", "timings")
+    assert (again.tactics_timed, again.timings_reused) == (0, timed) != (0, 0)
+    (tmp_path / "foreign").write_bytes(b"\x01\xffptrt")
+    with pytest.warns(match="neither used nor changed"):
+        built("first", "foreign")
+    assert (tmp_path / "foreign").read_bytes() == b"\x01\xffptrt"
+
+
+def test_the_workspace_bounds_the_tactics():
+    proto, feed = model("y = Conv(x, w)", {"x": [1, 64, 18, 18]}, w=weights(64, 64, 3, 3)), {"x": noise(1, 64, 18, 18)}
+    assert "Winograd" in agrees(proto, feed).report.layers[-1].tactic
+    for effort in 0, 1:
+        engine = agrees(proto, feed, workspace=0, effort=effort)
+        assert {launch.kernel.workspace for launch in engine.program.body.steps[0].plans[0].launches} == {0}
+        assert "Direct" in engine.report.layers[-1].tactic

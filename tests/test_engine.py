@@ -11,6 +11,7 @@ import pytest
 from models import agrees, assert_close, build, images, model, noise, parse, reference, small_network
 
 from camshaft import DeviceError, InputError, ModelError, OptionError
+from camshaft.runtime.cpu.linker import link_kernel
 from camshaft.runtime.dlpack import DeviceArray, from_dlpack
 from camshaft.runtime.timing import bind_copies
 
@@ -89,9 +90,10 @@ def test_a_size_that_a_node_cannot_take_names_the_node():
         build(proto).run({"x": noise(4, 2, 3)})
 
 
-def test_a_tensor_larger_than_memory_is_refused():
+def test_a_tensor_larger_than_memory_is_refused(monkeypatch):
+    monkeypatch.setattr(os, "sysconf", lambda name: 2**16)  # pages, and bytes in each
     with pytest.raises(DeviceError, match="GiB"):
-        build(model("y = Expand(x, size)", {"x": [1]}, size=[2**21, 2**21]))
+        build(model("y = Expand(x, size)", {"x": [1]}, size=[2**16, 2**16]))
 
 
 def test_the_graph_can_be_cut_at_both_ends():
@@ -137,6 +139,17 @@ def test_threads_get_their_own_answers(hardware):
         wanted = reference(NETWORK, feed)
         for each in outputs:
             assert_close(each, wanted)
+
+
+def test_code_that_is_being_unloaded_is_not_handed_to_another_thread(monkeypatch):
+    (step,) = build(model("y = Atanh(x)", {"x": [17]})).program.body.steps
+    binary, meanwhile = step.plans[0].launches[0].kernel.binary, []
+    linked = link_kernel(binary)
+    address, dispose = linked.address, type(linked.library)._dispose
+    with monkeypatch.context() as patch:
+        patch.setattr(type(linked.library), "_dispose", lambda x: (meanwhile.append(link_kernel(binary)), dispose(x)))
+        del linked
+    assert meanwhile[0].address != address
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")

@@ -13,10 +13,12 @@ from camshaft.builder import tuning
 from camshaft.builder.cache import cache_folder
 from camshaft.builder.compiling import Workers
 from camshaft.builder.worker import Job
-from camshaft.kernels.cpu.compiler import compile_pool
+from camshaft.kernels.cpu.compiler import compile_kernel, compile_pool
 from camshaft.kernels.cuda import gemm, tma
+from camshaft.kernels.tactic import Code
 from camshaft.passes import thin
 from camshaft.runtime.cpu.targets import supported_targets
+from camshaft.runtime.program import Kernel
 from camshaft.runtime.report import Trial
 
 TRIED = int(os.environ.get("CAMSHAFT_TEST_TACTICS", "2"))  # of each family, from its first to its last
@@ -69,6 +71,15 @@ def test_every_integer_tactic_is_exact(name, where, request, monkeypatch):
     for _ in each_tactic(monkeypatch):
         layers = agrees(proto, *feeds, device=device, tolerance=1e-9).report.layers
         assert {x.precision for x in layers if x.kind.startswith(("Conv", "Depthwise", "MatMul"))} == {"int8"}
+
+
+def test_llvm_gets_no_chance_to_make_its_own_vnni():
+    """It left out the sum across lanes."""
+    source = """define i32 @kernel(<16 x i8> %a, <16 x i8> %b) {
+        %x = zext <16 x i8> %a to <16 x i32>  %y = sext <16 x i8> %b to <16 x i32>  %p = mul <16 x i32> %x, %y
+        %sum = call i32 @llvm.vector.reduce.add.v16i32(<16 x i32> %p)  ret i32 %sum }"""
+    code = Code(source, Kernel(b"", 1))
+    assert compile_kernel(code, "avx512vnni").binary == compile_kernel(code, "avx512").binary
 
 
 def test_bytes_that_are_stored_one_by_one(gpu, monkeypatch):

@@ -56,20 +56,22 @@ def compile_model(model: Model, shop: Workshop, pins: Mapping[str, str], real: M
     body = compiler.body(scope, usual)
     tuned_for = tuple(usual[n] for n in range(fed))
     program = Program(body, ports, compiler.support, tuple(inputs.labels), tuned_for, compiler.cpu_target)
-    report = _report(model, nodes, shop, compiler, fallbacks)
+    report = _report(model, nodes, shop, compiler, pins, fallbacks)
     engine = Engine(program, report, device, device.target, model.source, options.as_json())
     used = {compiler.precisions.usual, *compiler.precisions.pinned.values()}
     return Built(engine, model, next(each for each in ("bf16", "fp16", "tf32", "fp32") if each in used | {"fp32"}))
 
 
 def _report(
-    model: Model, nodes: int, shop: Workshop, compiler: SegmentCompiler,
+    model: Model, nodes: int, shop: Workshop, compiler: SegmentCompiler, pins: Mapping[str, str],
     fallbacks: tuple[FallbackNode, ...],
 ) -> Report:  # fmt: skip
     asked, floats, notes = shop.options.precision, compiler.precisions.usual, []
     is_integer = asked == "int8" and any(layer.precision == "int8" for layer in compiler.layers)
     if asked not in ("int8", floats):
         notes.append(f"this device has no fast {asked}, so the engine runs in fp32")
+    if asked == "int8" and not is_integer and not pins:
+        notes.append(f"the model has no product that integer kernels can do, so the engine runs in {floats}")
     dropped = {(t.tactic, t.problem): layer.name for layer in compiler.layers for t in layer.trials if t.is_faulty}
     notes += [f"dropped {tactic} for {name}: {why}" for (tactic, why), name in dropped.items()]
     return Report(

@@ -1,6 +1,7 @@
 """Finds each layer's fastest correct tactic. Layers that look alike are tuned once."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -11,11 +12,12 @@ from camshaft.builder.worker import Job
 from camshaft.builder.workshop import Workshop
 from camshaft.errors import UnsupportedError
 from camshaft.graph.extents import evaluate, product
+from camshaft.graph.layer import Layer
 from camshaft.kernels.backend import Backend
 from camshaft.kernels.tactic import Machine, Tactic
 from camshaft.passes.layers import PlacedLayer
 from camshaft.runtime.program import Kernel
-from camshaft.runtime.report import TOO_LARGE, Trial
+from camshaft.runtime.report import Trial
 
 TRIED_PER_FAMILY = {0: 1, 1: 2, 2: 5, 3: 24}  # by effort
 
@@ -73,12 +75,13 @@ class Tuner:
     def _shortlist(self, placed: PlacedLayer) -> Choice:
         layer, machine = placed.layer, dataclasses.replace(self.machine, precision=placed.precision)
         *offers, plainest = filter(None, (family(layer, machine) for family in self.backend.families))
+        if (limit := self.shop.options.workspace) is not None:
+            offers = [fitting for offer in offers if (fitting := self._within(limit, layer, offer))]
         tactics = [tactic for offer in offers or [plainest] for tactic in offer[: TRIED_PER_FAMILY[self.effort]]]
         if self.effort == 0 or tactics == [plainest[0]] or evaluate(product(layer.result.shape), machine.usual) == 0:
             return Choice(placed, tactics[:1], plainest[-1], (), (Trial(str(tactics[0]), None),))
         version = code_version(self.device.kind), self.backend.compiler_version()
-        key: tuple[object, ...] = (self.device.name, version, layer.signature, sorted(machine.usual.items()), tactics)
-        key += () if self.shop.options.workspace is None else (self.shop.options.workspace,)
+        key = (self.device.name, version, layer.signature, sorted(machine.usual.items()), tactics)
         trials = self.shop.timings.get(key)
         self.reused += len(trials)
         return Choice(placed, tactics, plainest[-1], key, trials)
@@ -96,16 +99,14 @@ class Tuner:
             Job(self.device.kind, self.device.target, c.placed.layer, tactic, self.shop.cache) for c, tactic in needed
         ]
         for (choice, tactic), kernel in zip(needed, WORKERS.compile(jobs, self.progress.advance), strict=True):
-            choice.kernels[tactic] = kernel if isinstance(kernel, str) else self._objection(kernel) or kernel
+            choice.kernels[tactic] = kernel if isinstance(kernel, str) else self.device.objection(kernel) or kernel
 
-    def _objection(self, kernel: Kernel) -> str | None:
-        limit = self.shop.options.workspace
-        needed = evaluate(kernel.workspace, self.machine.usual) * (
-            self.device.units if self.device.kind == "cpu" else 1
-        )
-        if limit is not None and needed > limit:
-            return f"{TOO_LARGE} {needed} bytes of workspace, and the limit is {limit}; raise it"
-        return self.device.objection(kernel)
+    def _within(self, limit: int, layer: Layer, offer: Sequence[Tactic]) -> list[Tactic]:
+        """The first few whose scratch memory fits. On a CPU each thread has its own."""
+        copies = self.device.units if self.device.kind == "cpu" else 1
+        needs = ((tactic, tactic.generate(layer, self.device.target).kernel.workspace) for tactic in offer)
+        fitting = (tactic for tactic, need in needs if evaluate(need, self.machine.usual) * copies <= limit)
+        return list(itertools.islice(fitting, TRIED_PER_FAMILY[self.effort]))
 
     def _time(self, choice: Choice, bench: Bench) -> None:
         ready = {t: Entrant(t, kernel) for t, kernel in choice.kernels.items() if isinstance(kernel, Kernel)}

@@ -51,8 +51,9 @@ def store_as_halves(layout: Layout, precisions: Precisions) -> None:
         if half is not None and isinstance(op, Contraction | Attention | Recurrent):
             for buffer in (layout.places[x].buffer for x in [step, *whole_sources(op)] if x in layout.places):
                 wanted[buffer] = BFLOAT16 if wanted.get(buffer) is BFLOAT16 else half
-            if not isinstance(op, Attention) and op.weights.dtype == FLOAT32 and op.weights.array is not None:
-                reads_huge = reads_huge or _is_huge(op.weights.array)
+            weights = None if isinstance(op, Attention) else op.weights
+            if weights is not None and weights.dtype == FLOAT32 and weights.array is not None:
+                reads_huge = reads_huge or _is_huge(weights.array)
                 layout.weight_types[step] = FLOAT32 if reads_huge and half == FLOAT16 else half
         spreads = isinstance(op, Map | Contraction) and step.dtype.kind == "f"  # a norm brings values back into range
         if spreads and (reads_huge or _uses_huge_constant(op)):

@@ -21,11 +21,11 @@ def version() -> str:
 
 
 @functools.cache
-def _machine(target: str) -> Any:
+def _machine(target: str, has_extensions: bool) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     triple = f"{TARGETS[target].architecture}-{llvm.get_process_triple().partition('-')[2]}"
-    features = ",".join(f"+{name}" for name in TARGETS[target].features)
+    features = ",".join(f"+{name}" for name in TARGETS[target].features if has_extensions)
     return llvm.Target.from_triple(triple).create_target_machine(
         TARGETS[target].processor, features, opt=2, reloc="pic", codemodel="small"
     )
@@ -42,7 +42,9 @@ def compile_pool(target: str) -> bytes:
 
 
 def _compile(source: str, target: str) -> bytes:
-    machine, module = _machine(target), llvm.parse_assembly(source)
+    # Only where they are asked for: LLVM 22 makes a VNNI instruction of a sum of byte products, and gets it wrong.
+    has_extensions = "vpdpbusd" in source or "ldtilecfg" in source
+    machine, module = _machine(target, has_extensions), llvm.parse_assembly(source)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
     options = llvm.create_pipeline_tuning_options(speed_level=1)

@@ -4,15 +4,25 @@ import functools
 import itertools
 import threading
 import weakref
+from dataclasses import dataclass
 from typing import Any
 
 import llvmlite.binding as llvm
 
 from camshaft.errors import DeviceError
 
+
+@dataclass
+class LinkedKernel:
+    """Dropping it unloads the code. The library is wrapped since weak references would reach it while it unloads."""
+
+    address: int
+    library: Any
+
+
 _lock = threading.Lock()
 _numbers = itertools.count()
-_linked: weakref.WeakValueDictionary[bytes, Any] = weakref.WeakValueDictionary()
+_linked: weakref.WeakValueDictionary[bytes, LinkedKernel] = weakref.WeakValueDictionary()
 
 
 @functools.cache
@@ -33,12 +43,12 @@ def _link(builder: Any, *names: str) -> Any:
         raise DeviceError(f"generated code cannot be linked on this system: {error}") from error
 
 
-def link_kernel(binary: bytes) -> Any:
-    """The result maps `kernel` to its address, and unloads the code when it is dropped."""
-    library = _linked.get(binary)
-    if library is None:
-        library = _linked[binary] = _link(llvm.JITLibraryBuilder().add_object_img(binary), "kernel")
-    return library
+def link_kernel(binary: bytes) -> LinkedKernel:
+    linked = _linked.get(binary)
+    if linked is None:
+        library = _link(llvm.JITLibraryBuilder().add_object_img(binary), "kernel")
+        linked = _linked[binary] = LinkedKernel(library["kernel"], library)
+    return linked
 
 
 def link_forever(binary: bytes, *names: str) -> list[int]:

@@ -26,7 +26,7 @@ class CpuSchedule(Schedule):
     def __init__(self, calls: Sequence[Call], device: Device, memory: Memory | None = None) -> None:
         """`memory` may be that of another schedule that never runs at the same time."""
         self.calls = calls
-        self._libraries = [link_kernel(call.kernel.binary) for call in calls]
+        self._kernels = [link_kernel(call.kernel.binary) for call in calls]
         tasks = [evaluate(call.kernel.tasks, call.sizes) for call in calls]
         chunks = [_chunks(count, call.work, device.units) for count, call in zip(tasks, calls, strict=True)]
         self._threads = min(device.units, max([1, *chunks]))
@@ -52,7 +52,7 @@ class CpuSchedule(Schedule):
         for number, call in enumerate(calls):
             row = JOB_WORDS + CALL_WORDS * number
             self.words[row : row + CALL_WORDS] = [
-                self._libraries[number]["kernel"],
+                self._kernels[number].address,
                 self._job + 8 * start,
                 tasks[number],
                 chunks[number],
