@@ -136,6 +136,8 @@ class _Parser:
     def _chain(self, entry: dict[str, Any], config: dict[str, Any], depth: int) -> Network:
         layers = [self.layer(part, depth + 1) for part in config["layers"]]
         first = layers[0]
+        inputs: Any
+        last: Any
         if first.kind == "Merge" and "layers" in first.config:  # Keras 1 began a chain with other chains
             branches: Any = [self.layer(branch, depth + 1).network for branch in first.config.pop("layers")]
             before = [layer for branch in branches for layer in branch.layers.values()]

@@ -19,7 +19,8 @@ def reason(error: BaseException) -> str:
 
 @contextlib.contextmanager
 def blaming(culprit: str, *also: type[Exception]) -> Iterator[None]:
+    caught: tuple[type[Exception], ...] = (*NONSENSE, *also)
     try:
         yield
-    except (*NONSENSE, *also) as error:
+    except caught as error:
         raise ModelError(f"{culprit} is damaged ({reason(error)}); copy or save it again") from error

@@ -1,7 +1,6 @@
 """From an opened Keras file to a model: its inputs and outputs, and the table of its layers."""
 
 import json
-import numbers
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -25,6 +24,7 @@ from camshaft.readers.model import Model
 from camshaft.readers.reading import Reading
 
 LAYER_TABLE = "layers"  # the key of the graph's metadata
+LARGEST_SIZE = 1 << 40
 RESULT_TYPES = {"float16": np.float16, "mixed_float16": np.float16, "float64": np.float64}
 
 
@@ -91,22 +91,27 @@ def _refuse_unknown(used: list[Layer], custom: Mapping[str, Any]) -> None:
         raise UnsupportedError(f"neither the file nor camshaft has the code of {listed}; {remedy(found)}") from None
 
 
+def _sizes(name: str, declared: Any, asked: Any) -> list[int | None]:
+    """The file's, with those that the user has fixed, since some layers must know them. The batch stays open."""
+    shapes = np.array(asked, object, ndmin=2)  # one shape, or the three of a range
+    if asked is None and declared is None:
+        raise OptionError(f"the model does not record the shape of {name!r}; give it with shapes= or --shape")
+    sizes = list(declared or [None] * shapes.shape[1])
+    for at in range(1, len(sizes)) if shapes.shape[1:] == (len(sizes),) else ():
+        first = shapes[0, at]
+        if sizes[at] is None and isinstance(first, int | np.integer) and first > 0 and all(shapes[:, at] == first):
+            sizes[at] = int(first)
+    if any(size is not None and not (isinstance(size, int) and 0 <= size < LARGEST_SIZE) for size in sizes):
+        raise ModelError(f"its input {name!r} has the shape {sizes}")
+    return sizes
+
+
 def _input(walk: Walk, layer: Layer, asked: Any) -> Value:
     is_inner = layer.kind != "InputLayer"
-    declared = None if is_inner else layer.config.get("batch_shape") or layer.config.get("batch_input_shape")
-    is_range = isinstance(asked, list | tuple) and any(isinstance(shape, list | tuple) for shape in asked)
-    if declared is None and not isinstance(asked, list | tuple):
-        raise OptionError(f"the model does not record the shape of {layer.name!r}; give it with shapes= or --shape")
     if layer.config.get("ragged"):
         raise UnsupportedError(f"its input {layer.name!r} is ragged; save a model that takes a padded tensor")
-    sizes = list(declared or [None] * len(asked[0] if is_range else asked))
-    if isinstance(asked, list | tuple) and len(asked[0] if is_range else asked) == len(sizes):
-        # Some layers need to know their sizes. The batch stays open: nothing depends on it.
-        for at, options in enumerate(zip(*asked, strict=False) if is_range else ([size] for size in asked)):
-            if at and sizes[at] is None and len(set(options)) == 1 and isinstance(options[0], numbers.Integral):
-                sizes[at] = int(options[0]) if options[0] > 0 else None
-    if any(size is not None and not (isinstance(size, int) and 0 <= size < 1 << 40) for size in sizes):
-        raise ModelError(f"its input {layer.name!r} has the shape {sizes}")
+    declared = None if is_inner else layer.config.get("batch_shape") or layer.config.get("batch_input_shape")
+    sizes = _sizes(layer.name, declared, asked)
     dimensions = [(f"{layer.name}_{at}" if at else "batch") if n is None else n for at, n in enumerate(sizes)]
     element = element_named("float32" if is_inner else policy_of(layer).removeprefix("mixed_"))
     x = walk.recorded(layer, layer.name, [], walk.op.input(layer.name, element, dimensions))

@@ -170,7 +170,7 @@ class _Folders:
         classes: dict[str, list[Layer]] = collections.defaultdict(list)
         for part in model.parts.values():
             classes[f"{folder}layers/{snake_case(part.kind)}"] += [] if part.is_operation else [part]
-        matched = {}
+        matched: dict[Layer, str] = {}
         for stem, parts in classes.items():
             owners = {part: [x for x in part.family() if weights_of(x) or _is_unknown(x)] for part in parts}
             weighted = [part for part in parts if owners[part]]

@@ -186,7 +186,7 @@ class Frame:
         self._call(self._take(count - len(names)), kwargs, slots)
 
     def call_spread(self, has_keywords: bool, slots: int) -> None:
-        kwargs = self.stack.pop() if has_keywords else NULL
+        kwargs: Any = self.stack.pop() if has_keywords else NULL
         self._call(self.objects.items(self.stack.pop()), {} if kwargs is NULL else kwargs, slots)
 
     def _call(self, args: list[Any], kwargs: Mapping[str, Any], slots: int) -> None:

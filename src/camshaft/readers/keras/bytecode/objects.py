@@ -12,11 +12,20 @@ import numpy as np
 from camshaft.errors import UnsupportedError
 from camshaft.readers.emitter import Value
 from camshaft.readers.keras.functions import Library, plain
-from camshaft.readers.keras.functions.operands import ELEMENTS
+from camshaft.readers.keras.functions.operands import ELEMENTS, element_named
 from camshaft.readers.keras.structure import flattened
 
 MOST_WORK = 1_000_000  # touching one item of a list is one step
 INSTRUCTION_WORK, TENSOR_WORK = 10, 200
+
+
+def _numbers(items: Any, dtype: Any = None) -> np.ndarray:
+    return np.array(items, element_named(np.asarray(items).dtype if dtype is None else dtype))
+
+
+def _on_numbers(function: Callable[..., Any], items: Any, *args: Any, axis: Any = None) -> Any:
+    return function(_numbers(items), *args[:1], **({} if axis is None else {"axis": axis}))
+
 
 # An operator's meaning for plain values, and the function that it calls for tensors.
 OPERATORS: dict[str, tuple[Callable[..., Any], str]] = {
@@ -52,22 +61,22 @@ CONSTANTS = {
     "pi": math.pi, "e": math.e, "inf": math.inf, "newaxis": None, "None": None, "True": True, "False": False,
     "Ellipsis": ..., **{name: np.dtype(name) for name in ELEMENTS},
 }  # fmt: skip
-MODULES = ("tf", "tensorflow", "np", "numpy", "math", "K", "keras", "ops")
-OF_NUMBERS = {
+MODULES = ("tf", "tensorflow", "np", "math", "K", "keras", "ops")
+OF_NUMBERS: dict[str, Callable[..., Any]] = {
     **{f"math.{name}": getattr(math, name) for name in ("sqrt", "log", "log2", "log10", "exp", "ceil", "floor", "pow")},
     **{
-        f"{module}.{name}": getattr(np, name)
-        for module in ("np", "numpy")
+        f"np.{name}": functools.partial(_on_numbers, getattr(np, name))
         for name in ("sqrt", "log", "log2", "log10", "exp", "ceil", "floor", "prod", "sum", "reshape", "expand_dims")
     },
-    **{
-        f"{module}.{name}": lambda items, dtype=None: np.array(items, dtype).astype(dtype or np.asarray(items).dtype)
-        for module in ("np", "numpy")
-        for name in ("array", "asarray")
-    },
-    **{function.__name__: function for function in (int, float, bool, round, min, max, slice, dict)},
+    **dict.fromkeys(("np.array", "np.asarray"), _numbers),
+    **{function.__name__: function for function in (int, float, bool, min, max, slice, dict)},
+    "round": lambda x, digits=None: round(float(x), digits),
 }
-METHODS = {list: ("append", "extend", "insert", "pop", "index"), tuple: ("index",), dict: ("get", "update")}
+METHODS: dict[Any, tuple[str, ...]] = {
+    list: ("append", "extend", "insert", "pop", "index"),
+    tuple: ("index",),
+    dict: ("get", "update"),
+}
 TYPES = {"list": list, "tuple": tuple, "dict": dict, "int": int, "float": float, "str": str}
 
 
@@ -112,6 +121,7 @@ class Objects:
     def named(self, path: str) -> Any:
         if path in self.library.custom and not callable(self.library.custom[path]):
             return self.library.custom[path]
+        path = "np" if path == "numpy" else path
         module, _, name = path.rpartition(".")
         is_known = module.partition(".")[0] in MODULES or path in ("None", "True", "False", "Ellipsis")
         return CONSTANTS[name] if is_known and name in CONSTANTS else Name(path)
@@ -122,9 +132,9 @@ class Objects:
             self.spend(len(owner.path))
             return self.named(f"{owner.path}.{name}")
         if isinstance(owner, np.ndarray) and name in ("reshape", "astype"):
-            return Method(getattr(owner, name) if name == "reshape" else lambda to: owner.astype(_element(to)))
+            return Method(getattr(owner, name) if name == "reshape" else lambda to: owner.astype(element_named(to)))
         if name in METHODS.get(type(owner), ()):
-            return Method(getattr(owner, name))
+            return Method(getattr(owner if name in ("append", "extend") else self.weighed(owner), name))
         match self.weighed(owner), name:
             case Value() | np.ndarray(), "shape" | "_keras_shape":
                 return tuple(op.sizes(op.value(owner)))
@@ -219,7 +229,7 @@ class Objects:
         return {
             "range": self._range,
             "xrange": self._range,
-            "np.arange": lambda *bounds, dtype=None: np.array(self._range(*bounds), dtype and _element(dtype)),
+            "np.arange": lambda *bounds, dtype=None: np.array(self._range(*bounds), dtype and element_named(dtype)),
             "len": lambda x: self.library.op.size(x, 0) if isinstance(x, Value) else len(x),
             "list": lambda x=(): items(x),
             "tuple": lambda x=(): tuple(items(x)),
@@ -239,10 +249,6 @@ class Objects:
         numbers = range(*plain(bounds, "a bound of a loop"))
         self.spend(len(numbers))
         return list(numbers)
-
-
-def _element(name: Any) -> np.dtype:
-    return np.dtype(ELEMENTS[ELEMENTS.index(str(name))])
 
 
 def _not_in_file(name: Name) -> UnsupportedError:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from camshaft.errors import UnsupportedError
 from camshaft.readers.emitter import Emitter, Value
 from camshaft.readers.keras.functions.library import function
 from camshaft.readers.keras.functions.operands import EPSILON, alike, axes_of, element_named, plain, real, tensor
@@ -229,7 +230,7 @@ def tensorflow_moments(op: Emitter, x: Any, axis: Any, shift: Any = None, keepdi
 def norm(op: Emitter, x: Any, ord: Any = 2, axis: Any = None, keepdims: bool = False) -> Value:
     op_type = {1: "ReduceL1", 2: "ReduceL2", "euclidean": "ReduceL2", "fro": "ReduceL2", math.inf: "ReduceMax"}[ord]
     if ord not in ("euclidean", "fro") and isinstance(axis, list | tuple) and len(axis) > 1:
-        raise ValueError("the norm of a matrix is not supported")
+        raise UnsupportedError("it takes the norm of a matrix")
     return reduced(op_type, op, op.Abs(x) if ord == math.inf else x, axis, keepdims)
 
 
@@ -280,6 +281,8 @@ for _op_type in ("ArgMax", "ArgMin"):
 
 
 @function("top_k")
-def top_k(op: Emitter, x: Any, k: Any = 1, sorted: bool = True, index_type: Any = "int32") -> tuple[Value, Value]:
+def top_k(
+    op: Emitter, x: Any, k: Any = 1, sorted: bool = True, index_type: Any = "int32", is_stable: bool = True
+) -> tuple[Value, Value]:
     values, indices = op.TopK(x, [plain(k)], outputs=2)
     return values, op.cast(indices, element_named(index_type))

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from camshaft.errors import UnsupportedError
+from camshaft.errors import OptionError, UnsupportedError
 from camshaft.readers.emitter import Emitter
 from camshaft.readers.keras.origin import Origin
 
@@ -67,7 +67,10 @@ class Library:
 
     def call(self, path: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if path in self.custom:
-            return self.custom[path](self.op, *args, **kwargs)
+            try:
+                return self.custom[path](self.op, *args, **kwargs)
+            except Exception as error:  # in the user's code
+                raise OptionError(f"the custom function for {path} failed: {error!r}") from error
         found = self._find(path)
         if found is None:
             raise UnsupportedError(f"it uses the function {path}, which camshaft does not know")

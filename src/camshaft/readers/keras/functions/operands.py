@@ -86,6 +86,12 @@ def axes_of(axes: Any, rank: int) -> list[int]:
     return [axis_of(axis, rank) for axis in (axes if isinstance(axes, Sequence) else [axes])]
 
 
+def fixed_size(x: Value, axis: int) -> int:
+    if (size := x.sizes[axis]) is None:
+        raise UnsupportedError(f"axis {axis} of its input must have a fixed size, which shapes= or --shape can give")
+    return size
+
+
 def listed(given: Any, count: int) -> list[Any]:
     """One value for each of `count` axes."""
     values = list(given) if isinstance(given, list | tuple) else [given] * count

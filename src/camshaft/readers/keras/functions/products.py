@@ -18,7 +18,7 @@ def matmul(op: Emitter, x: Any, y: Any, transpose_a: bool = False, transpose_b: 
 @function("einsum")
 def einsum(op: Emitter, *operands: Any, equation: str | None = None, subscripts: str | None = None) -> Value:
     text, *tensors = operands if equation is None and subscripts is None else (equation or subscripts, *operands)
-    return op.Einsum(*alike(op, *tensors), equation=text.replace(" ", ""))
+    return op.Einsum(*alike(op, *tensors), equation=str(text).replace(" ", ""))
 
 
 @function("tensordot")

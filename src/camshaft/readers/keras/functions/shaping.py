@@ -314,8 +314,7 @@ def get_item(op: Emitter, x: Any, key: Any = None, slice_spec: Any = None) -> Va
     skipped = x.rank - sum(k is not None and k is not ... for k in keys)
     if skipped < 0:
         raise ModelError(f"it has too many indices for {x.described()}")
-    if ... in keys:
-        keys[keys.index(...) : keys.index(...) + 1] = [slice(None)] * skipped
+    keys = [each for k in keys for each in ([slice(None)] * skipped if k is ... else [k])]
     on_axes = list(enumerate(k for k in keys if k is not None))
     x = sliced(op, x, {axis: k for axis, k in on_axes if isinstance(k, slice)})
     for axis, k in reversed(on_axes):

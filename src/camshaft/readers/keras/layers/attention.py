@@ -8,7 +8,7 @@ from typing import Any
 
 from camshaft.readers.emitter import Emitter, Value
 from camshaft.readers.keras.functions import shaping
-from camshaft.readers.keras.functions.operands import axes_of, moved, tensor
+from camshaft.readers.keras.functions.operands import axes_of, fixed_size, moved, tensor
 from camshaft.readers.keras.layers.activations import masked_softmax
 from camshaft.readers.keras.registry import layer
 from camshaft.readers.keras.step import Step
@@ -42,7 +42,7 @@ def multi_head_attention(
         masks.append(op.Abs(_lead(op, query, value)) < sliding_window)
 
     q, k, v = (_projected(step, name, x, 1) for name, x in (("query", query), ("key", key), ("value", value)))
-    if (sharing := q.sizes[-2] // k.sizes[-2]) > 1:  # type: ignore[operator]
+    if (sharing := fixed_size(q, -2) // fixed_size(k, -2)) > 1:
         k, v = (shaping.repeat(op, x, sharing, -2) for x in (k, v))
     axes = list(range(1, query.rank - 1)) if attention_axes is None else axes_of(attention_axes, query.rank)
     mask = functools.reduce(op.And, masks) if masks else None
@@ -50,7 +50,7 @@ def multi_head_attention(
         mask = op.Unsqueeze(mask, [-2 * len(axes) - 1])
     # Keras 3 has two routines, which differ in the rows that are masked throughout.
     zeroes = step.origin.major >= 3 and bool(dropout or return_attention_scores or q.rank != 4)
-    y, scores = _attended(op, q * (1 / math.sqrt(q.sizes[-1] or 0)), k, v, axes, mask, zeroes)
+    y, scores = _attended(op, q * (1 / math.sqrt(fixed_size(q, -1))), k, v, axes, mask, zeroes)
     y = y * op.Sigmoid(_projected(step, "gate", query, 1)) if use_gate else y
     y = step.masked(_projected(step, "output", y, 2), implicit.get(query))
     return [y, scores] if return_attention_scores else y

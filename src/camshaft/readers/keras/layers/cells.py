@@ -55,8 +55,8 @@ class Cell:
         return biases
 
     def onnx_weights(self, inputs: int | None) -> list[np.ndarray]:
-        order = [gate * self.units + unit for gate in GATE_ORDER[self.family] for unit in range(self.units)]
         kernels = self.array("kernel", inputs), self.array("recurrent_kernel", self.units)
+        order = [gate * self.units + unit for gate in GATE_ORDER[self.family] for unit in range(self.units)]
         return [*(kernel[:, order].T for kernel in kernels), self.biases()[:, order].ravel()]
 
     def onnx_activations(self) -> list[tuple[Any, ...]] | None:

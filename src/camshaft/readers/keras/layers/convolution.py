@@ -7,7 +7,7 @@ from typing import Any
 
 from camshaft.errors import ModelError, UnsupportedError
 from camshaft.readers.emitter import Value
-from camshaft.readers.keras.functions.operands import is_channels_first, listed, moved, with_channels_first
+from camshaft.readers.keras.functions.operands import fixed_size, is_channels_first, listed, moved, with_channels_first
 from camshaft.readers.keras.functions.shaping import sliced
 from camshaft.readers.keras.registry import layer, of_ranks
 from camshaft.readers.keras.step import Step
@@ -73,7 +73,7 @@ def _each_channel(step: Step, x: Value, kernel_size: Any, multiplier: int, biase
     rank, window = step.rank, positive(kernel_size, step.rank)
     expected = *window, x.sizes[1], multiplier
     kernel = step.weight("depthwise_kernel", expected, (rank, rank + 1, *range(rank)), (-1, 1, *window))
-    filters = kernel.sizes[0] or 0
+    filters = fixed_size(kernel, 0)
     bias = step.optional("bias", (filters,)) if biased else None
     return convolve(step, x, kernel, bias, *settings, groups=filters // multiplier)  # type: ignore[misc]
 
@@ -121,7 +121,7 @@ def transposed_convolution(
             span, stride = (window[axis] - 1) * dilations[axis] + 1, strides[axis]
             if output_shape is not None:  # Keras 1
                 size = output_shape[axis + 1 + is_channels_first(data_format)]
-                total = (x.sizes[axis + 2] - 1) * stride + span - size
+                total = (fixed_size(x, axis + 2) - 1) * stride + span - size
             elif added is None:
                 total = {"same": span - stride, "valid": min(span - stride, 0)}[padding]
             else:
@@ -148,8 +148,8 @@ def locally_connected(
     op, is_first = step.op, is_channels_first(data_format)
     window, strides = positive(kernel_size, step.rank), positive(strides, step.rank)
     x = moved(op, x, 1, -1) if is_first else x
-    counts = [(x.sizes[axis + 1] - window[axis]) // strides[axis] + 1 for axis in range(step.rank)]
-    kernel = step.weight("kernel", (math.prod(counts), math.prod(window) * x.sizes[-1], filters))
+    counts = [(fixed_size(x, axis + 1) - window[axis]) // strides[axis] + 1 for axis in range(step.rank)]
+    kernel = step.weight("kernel", (math.prod(counts), math.prod(window) * fixed_size(x, -1), filters))
 
     def tap(offsets: Sequence[int]) -> Value:
         places = enumerate(zip(offsets, counts, strides, strict=True), 1)

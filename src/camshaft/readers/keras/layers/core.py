@@ -132,7 +132,7 @@ def time_distributed(step: Step, inputs: Any, *, mask: Value | None = None) -> A
 
     def fold(x: Value) -> Value:
         own = mask or step.masks.get(x)
-        return step.masked(steps_into_batch(op, x), (own and own.rank > 2 and steps_into_batch(op, own)) or None)
+        return step.masked(steps_into_batch(op, x), steps_into_batch(op, own) if own and own.rank > 2 else None)
 
     def unfold(y: Value) -> Value:
         outer = mask or step.masks.get(first)

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from camshaft.errors import ModelError
 from camshaft.readers.emitter import Emitter, Value
 from camshaft.readers.keras.functions import arithmetic, products, shaping
 from camshaft.readers.keras.functions.operands import EPSILON, alike, axis_of, listed, real
 from camshaft.readers.keras.registry import layer
 from camshaft.readers.keras.step import Step
+from camshaft.readers.keras.structure import flattened
 
 OPERATORS = {"Add": "Add", "Average": "Add", "Subtract": "Sub", "Multiply": "Mul", "Maximum": "Max", "Minimum": "Min"}
 LENIENT_MASKS = (3, 4)  # from here on a step counts if any input has it, and before only if all do
@@ -19,7 +19,7 @@ KERAS_1_MODES = {"sum": "Add", "ave": "Average", "mul": "Multiply", "max": "Maxi
 
 @layer(*OPERATORS, takes_any_type=True)
 def elementwise(step: Step, inputs: list[Any]) -> Value:
-    return _merged(step, step.layer.kind, inputs)
+    return _merged(step, step.layer.kind, flattened(inputs))
 
 
 def _merged(step: Step, kind: str, inputs: list[Any]) -> Value:
@@ -48,14 +48,13 @@ def _skipping_masked(op: Emitter, op_type: str, parts: list[Value], masks: list[
 
 
 def _masks(step: Step, inputs: list[Any]) -> list[Value | None]:
-    if not isinstance(inputs, list | tuple):
-        raise ModelError("it takes a list of tensors")
     return [step.masks.get(x) if isinstance(x, Value) else None for x in inputs]
 
 
 @layer("Concatenate", takes_any_type=True)
 def concatenate(step: Step, inputs: list[Any], *, axis: int = -1) -> Value:
-    op, masks = step.op, _masks(step, inputs)
+    op, inputs = step.op, flattened(inputs)
+    masks = _masks(step, inputs)
     y = shaping.concat(op, inputs, axis)
     known = [mask for mask in masks if mask is not None]
     if not known:

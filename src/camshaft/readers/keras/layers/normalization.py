@@ -8,7 +8,7 @@ import numpy as np
 from camshaft.errors import UnsupportedError
 from camshaft.readers.emitter import Value
 from camshaft.readers.keras.functions import arithmetic
-from camshaft.readers.keras.functions.operands import axes_of, axis_of, moved
+from camshaft.readers.keras.functions.operands import axes_of, axis_of, fixed_size, moved
 from camshaft.readers.keras.registry import layer
 from camshaft.readers.keras.step import Step
 
@@ -46,6 +46,10 @@ def batch_normalization(
         return _scaled(step, (x - mean) / (op.Sqrt(variance + epsilon) + epsilon), [x.rank - 1])
     if mode == 2 or (step.training and (step.layer.config.get("trainable", True) or step.origin.is_standalone)):
         return _scaled(step, _standardised(step, x, [at for at in range(x.rank) if at not in axes], epsilon), axes)
+    config = step.layer.config
+    if step.origin.major < 2 and "gamma_regularizer" not in config and config.get("momentum") != 0.99:
+        # The later default of momentum, or a later setting, is the only sign of a release after 1.0.5.
+        raise UnsupportedError("the file does not show whether its last weight is a deviation or a variance")
     if len(axes) > 1:
         mean, variance = (step.weight(name, shape=along(x, axes)) for name in ("moving_mean", "moving_variance"))
         return _scaled(step, (x - mean) / op.Sqrt(variance + epsilon), axes)
@@ -92,7 +96,7 @@ def group_normalization(
         raise UnsupportedError("its input is masked")
     op, axis = step.op, axis_of(axis, x.rank)
     sizes = op.sizes(x)
-    groups = sizes[axis] if groups == -1 else groups  # type: ignore[assignment]
+    groups = fixed_size(x, axis) if groups == -1 else groups
     grouped = op.Reshape(x, [*sizes[:axis], groups, sizes[axis] // groups, *sizes[axis + 1 :]])
     y = _standardised(step, grouped, [at for at in range(1, grouped.rank) if at != axis], epsilon)
     return _scaled(step, op.Reshape(y, sizes), [axis])

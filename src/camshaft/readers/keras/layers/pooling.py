@@ -4,8 +4,8 @@ from typing import Any
 
 from camshaft.errors import UnsupportedError
 from camshaft.readers.emitter import Value
-from camshaft.readers.keras.functions.operands import is_channels_first, with_channels_first
-from camshaft.readers.keras.functions.shaping import sliced
+from camshaft.readers.keras.functions.operands import fixed_size, is_channels_first, with_channels_first
+from camshaft.readers.keras.functions.shaping import MOST_PARTS, sliced
 from camshaft.readers.keras.layers.convolution import padded, positive
 from camshaft.readers.keras.registry import layer, of_ranks
 from camshaft.readers.keras.step import Step
@@ -41,9 +41,9 @@ def global_pooling(
 def adaptive_pooling(step: Step, x: Value, *, output_size: Any, data_format: str | None = None) -> Value:
     op = step.op
     for axis, count in zip(_spatial_axes(step, data_format), positive(output_size, step.rank), strict=True):
-        size = x.sizes[axis]
-        if size is None or count > max(size, 1024):
-            raise UnsupportedError("it needs a fixed size to pool from; give one with shapes= or --shape")
+        size = fixed_size(x, axis)
+        if count > MOST_PARTS:
+            raise UnsupportedError(f"it pools to a size above {MOST_PARTS:,}, which is camshaft's limit")
         windows = (slice(at * size // count, -(-(at + 1) * size // count)) for at in range(count))
         x = op.Concat(*(op.add(_reduction(step), sliced(op, x, {axis: part}), [axis]) for part in windows), axis=axis)
     return x

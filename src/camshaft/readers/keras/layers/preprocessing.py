@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from camshaft.errors import UnsupportedError
 from camshaft.readers.emitter import Value
 from camshaft.readers.keras.functions import images, shaping
-from camshaft.readers.keras.functions.operands import EPSILON, axes_of, is_channels_first
+from camshaft.readers.keras.functions.operands import EPSILON, axes_of, fixed_size, is_channels_first
 from camshaft.readers.keras.layers.core import noise
 from camshaft.readers.keras.layers.normalization import along
 from camshaft.readers.keras.registry import layer
@@ -79,10 +78,8 @@ def random_crop(step: Step, x: Value, *, height: int, width: int, **_: Any) -> V
 
 
 def _image_size(x: Value, data_format: str | None) -> tuple[int, int]:
-    rows, columns = x.sizes[2:] if is_channels_first(data_format) else x.sizes[1:3]
-    if rows is None or columns is None:
-        raise UnsupportedError("it needs a fixed size to crop from; give one with shapes= or --shape")
-    return rows, columns
+    first = 1 + is_channels_first(data_format)
+    return fixed_size(x, first), fixed_size(x, first + 1)
 
 
 def _centre(step: Step, x: Value, kept: tuple[int, int], data_format: str | None) -> Value:
@@ -107,5 +104,5 @@ def discretization(
     passed = op.Unsqueeze(x, [-1]) >= np.array(list(bin_boundaries), np.float32)
     bins = op.ReduceSum(op.cast(passed, np.int64), [-1], keepdims=0)
     if output_mode == "int":
-        return bins
+        return op.cast(bins, np.int32) if step.origin.major >= 3 else bins
     return category_encoding(step, bins, num_tokens=len(bin_boundaries) + 1, output_mode=output_mode)

@@ -57,8 +57,9 @@ def _described(step: Step, settings: Mapping[str, Any]) -> tuple[Options, list[C
 def _given(step: Step, inputs: Any, initial_state: Any, mask: Any) -> tuple[Value, list[Value], Value | None]:
     """Keras 2 lists the first states among the inputs."""
     x, *states = flattened(inputs)
-    mask = flattened(mask)[0] or step.masks.get(x)
     states = states or [tensor(step.op, state) for state in flattened(initial_state) if state is not None]
+    # Keras 3 hands a layer its input's mask only if the call has no other tensors.
+    mask = flattened(mask)[0] or (None if states and step.origin.major >= 3 else step.masks.get(x))
     return x, states, mask and tensor(step.op, mask, bool)
 
 
@@ -89,13 +90,14 @@ def _result(step: Step, options: Options, run: Run, mask: Value | None) -> Value
 def recurrent(step: Step, inputs: Any, initial_state: Any = None, mask: Any = None, **settings: Any) -> Any:
     op, (options, cells) = step.op, _described(step, settings)
     x, starts, mask = _given(step, inputs, initial_state, mask)
+    carried = step.masks.get(x, mask)
     if options.time_major:
         x, mask = moved(op, x, 0, 1), mask and moved(op, mask, 0, 1)
     run = _stacked(cells, options.go_backwards, x, starts, mask)
     y = _result(step, options, run, mask)
     if options.return_sequences:
         y = reverse(op, y, 1) if options.go_backwards else y
-        y = moved(op, y, 0, 1) if options.time_major else step.masked_in_time(y, mask)
+        y = moved(op, y, 0, 1) if options.time_major else step.masked_in_time(y, carried)
     return [y, *run.states] if options.return_state else y
 
 
@@ -127,7 +129,7 @@ def bidirectional(
         results = [reverse(op, y, 1) for y in results]
     if merge_mode is not None:
         results = [op.Concat(*results, axis=-1) if merge_mode == "concat" else op.add(MERGES[merge_mode], *results)]
-    results = [step.masked_in_time(y, mask) if options[0].return_sequences else y for y in results]
+    results = [step.masked_in_time(y, step.masks.get(x, mask)) if options[0].return_sequences else y for y in results]
     if options[0].return_state:
         return [*results, *runs[0].states, *runs[1].states]
     return results if merge_mode is None else results[0]
