@@ -16,16 +16,12 @@ class Origin:
     version: tuple[int, ...]
     is_standalone: bool  # the Keras of several back ends, which ended with 2.3, as opposed to tf.keras and Keras 3
     is_theano: bool
-    resizes_as_tensorflow_1: bool  # which aligns the first pixels of an image, not its edges
 
     @classmethod
     def of(cls, recorded: str | None, backend: str, config: str) -> "Origin":
         name = recorded or next(version for version, sign in SIGNS.items() if re.search(sign, config))
         version = tuple(int(part) for part in re.findall(r"\d{1,4}", name)[:3])
-        is_standalone = version < (2, 4) and "tf" not in name
-        # Every tf.keras from TensorFlow 1.13 to 2.1 has this version. Inputs could be ragged from 1.15 on.
-        is_early_tf_keras = name == "2.2.4-tf" and '"sparse"' in config and '"ragged"' not in config
-        return cls(version, is_standalone, backend == "theano", is_standalone or is_early_tf_keras)
+        return cls(version, version < (2, 4) and "tf" not in name, backend == "theano")
 
     @property
     def major(self) -> int:

@@ -59,7 +59,7 @@ class Library:
         self._searched = {
             "activations": ["activations"] if origin.major >= 3 else ["activations", "K"],
             "tf1": ["tf1", "tf"],
-            "tf": ["tf1", "tf"] if origin.resizes_as_tensorflow_1 and origin.version < (2, 3) else ["tf"],
+            "tf": ["tf1", "tf"] if origin.is_standalone and origin.version < (2, 3) else ["tf"],
         }
 
     def has(self, path: str) -> bool:

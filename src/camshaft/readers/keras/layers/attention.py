@@ -13,6 +13,8 @@ from camshaft.readers.keras.layers.activations import masked_softmax
 from camshaft.readers.keras.registry import layer
 from camshaft.readers.keras.step import Step
 
+TAKES_MASKS = (3, 8)  # from here on, the layer strips its inputs of their masks, for all later layers too
+
 
 def _projections(config: Mapping[str, Any]) -> str:
     names = ["query", "key", *["gate"] * bool(config.get("use_gate")), "value", "output"]
@@ -53,6 +55,9 @@ def multi_head_attention(
     y, scores = _attended(op, q * (1 / math.sqrt(fixed_size(q, -1))), k, v, axes, mask, zeroes)
     y = y * op.Sigmoid(_projected(step, "gate", query, 1)) if use_gate else y
     y = step.masked(_projected(step, "output", y, 2), implicit.get(query))
+    if step.origin.version >= TAKES_MASKS and step.layer.kind == "MultiHeadAttention":
+        for x in (query, value, key):
+            step.masks.pop(x, None)
     return [y, scores] if return_attention_scores else y
 
 

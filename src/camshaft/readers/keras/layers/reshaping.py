@@ -52,5 +52,6 @@ def cropping(step: Step, x: Value, *, cropping: Any, data_format: str | None = N
 def up_sampling(
     step: Step, x: Value, *, size: Any, data_format: str | None = None, interpolation: str = "nearest"
 ) -> Value:
-    grid = "asymmetric" if interpolation == "nearest" or step.origin.resizes_as_tensorflow_1 else "half_pixel"
+    # Standalone Keras resized with TensorFlow 1's function, which aligns the first pixels.
+    grid = "asymmetric" if interpolation == "nearest" or step.origin.is_standalone else "half_pixel"
     return images.resized(step.op, x, interpolation, grid, data_format, factors=positive(size, step.rank))
