@@ -142,4 +142,5 @@ def _output(walk: Walk, result: Any) -> Value:
 
 def _finished_row(row: dict[str, Any]) -> dict[str, Any]:
     outputs = row["outputs"]
-    return {**row, "outputs": [y.name for y in outputs], "shapes": [y.shape and list(y.sizes) for y in outputs]}
+    shapes = [None if y.shape is None else list(y.sizes) for y in outputs]
+    return {**row, "outputs": [y.name for y in outputs], "shapes": shapes}
