@@ -13,6 +13,8 @@ NONSENSE = (
 
 
 def reason(error: BaseException) -> str:
+    if isinstance(error, ModelError):
+        return str(error)
     text = f"{error} is missing or not known" if isinstance(error, KeyError) else str(error) or type(error).__name__
     return text.splitlines()[0][:200]
 

@@ -66,7 +66,7 @@ def _formula(formula: Callable[[Emitter, Value], Value], op: Emitter, x: Any) ->
 def reduced(op_type: str, op: Emitter, x: Any, axis: Any = None, keepdims: bool = False) -> Value:
     x = tensor(op, x)
     axes = axes_of(axis, x.rank)
-    return op.add(op_type, x, axes, keepdims=keepdims) if axes else x
+    return op.add(op_type, x, axes, keepdims=bool(keepdims)) if axes else x
 
 
 for _table, _shape in (
@@ -272,7 +272,7 @@ def _backend_position(op_type: str, op: Emitter, x: Any, axis: Any = -1) -> Valu
 def _numpy_position(op_type: str, op: Emitter, x: Any, axis: Any = None, keepdims: bool = False) -> Value:
     if axis is None:
         x, axis = op.Reshape(x, [-1] + [1] * (x.rank - 1) * keepdims), 0
-    return op.cast(op.add(op_type, x, axis=plain(axis), keepdims=keepdims), np.int32)
+    return op.cast(op.add(op_type, x, axis=plain(axis), keepdims=bool(keepdims)), np.int32)
 
 
 for _op_type in ("ArgMax", "ArgMin"):

@@ -75,7 +75,8 @@ class Library:
         if found is None:
             raise UnsupportedError(f"it uses the function {path}, which camshaft does not know")
         taken = signature_of(found).parameters
-        named = {key if key in taken else SYNONYMS.get(key, key): x for key, x in kwargs.items() if key != "name"}
+        given = {key: x for key, x in kwargs.items() if key != "name" and (key in taken or x is not None)}
+        named = {key if key in taken else SYNONYMS.get(key, key): x for key, x in given.items()}
         for key in named.keys() - taken.keys():
             if not is_unset(named.pop(key)):
                 raise UnsupportedError(f"it calls {path} with the argument {key!r}, which camshaft does not know")

@@ -48,7 +48,8 @@ def _skipping_masked(op: Emitter, op_type: str, parts: list[Value], masks: list[
 
 
 def _masks(step: Step, inputs: list[Any]) -> list[Value | None]:
-    return [step.masks.get(x) if isinstance(x, Value) else None for x in inputs]
+    are_seen = not (3, 0) <= step.origin.version < LENIENT_MASKS  # early Keras 3 found none in a list of inputs
+    return [step.masks.get(x) if are_seen and isinstance(x, Value) else None for x in inputs]
 
 
 @layer("Concatenate", takes_any_type=True)
