@@ -84,6 +84,7 @@ def main():
     parser.add_argument("networks", nargs="*", default=["resnet18", "resnet50"])
     parser.add_argument("--devices", nargs="+", default=["cpu"])
     parser.add_argument("--methods", nargs="+", default=["mse", "minmax", "percentile", "entropy"])
+    parser.add_argument("--peer-methods", nargs="+", default=["MinMax", "Percentile", "Entropy"])
     parser.add_argument("--weights", type=Path, help="A folder of NAME.safetensors, instead of downloads.")
     arguments = parser.parse_args()
     data, judged = list(crops(CALIBRATED_ON, 40, seed=0)), list(crops(JUDGED_ON, 500, seed=1))
@@ -99,7 +100,7 @@ def main():
                     f"{name} {label:32} {np.mean(got.argmax(1) == wanted.argmax(1)):.1%}  error {error:.3f}", flush=True
                 )
 
-            for method in "MinMax", "Percentile", "Entropy":
+            for method in arguments.peer_methods:
                 judge(f"ONNX Runtime, {method}", onnx_runtime(quantize_static(path, data, method)))
             for method in arguments.methods:
                 ranges = camshaft.calibrate(path, data, method=method)

@@ -14,7 +14,7 @@ import numpy as np
 import onnxruntime
 
 import camshaft
-from camshaft.tools.bench import sample_inputs
+from camshaft.tools.measuring.bench import sample_inputs
 
 
 def take_turns(runners, rounds=5, seconds=0.1):

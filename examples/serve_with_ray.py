@@ -13,7 +13,7 @@ from ray import serve
 from starlette.responses import JSONResponse
 
 import camshaft
-from camshaft.tools.batching import Batcher
+from camshaft.tools.serving.batching import Batcher
 
 
 @serve.deployment(num_replicas=2, max_ongoing_requests=32)

@@ -10,7 +10,7 @@ from models import assert_close, build, images, model, noise, reference, small_n
 import camshaft
 from camshaft import api
 from camshaft.runtime import engine_file
-from camshaft.tools.batching import Batcher, batch_range
+from camshaft.tools.serving.batching import Batcher, batch_range
 
 NETWORK = small_network()
 

@@ -13,8 +13,7 @@ from models import build, model, noise, reference, weights
 
 import camshaft
 from camshaft.cli import main
-from camshaft.tools import polygraphy
-from camshaft.tools.compare import EngineSide
+from camshaft.tools.compare import EngineSide, polygraphy
 
 BODY = """
     [stem] a = Conv<pads=[1,1,1,1]>(x, w) [stem_relu] b = Relu(a)

@@ -19,7 +19,7 @@ from PIL import Image
 from camshaft import DeviceError, Engine, load
 from camshaft.cli import main
 from camshaft.runtime.data import ImageRecipe
-from camshaft.tools.ray_runner import RayRunner
+from camshaft.tools.serving.ray_runner import RayRunner
 
 DIGITS = Path(__file__).parents[1] / "examples/digits"
 

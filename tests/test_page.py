@@ -15,8 +15,8 @@ from models import build, model, noise, small_network, weights
 from camshaft.cli import main
 from camshaft.runtime import engine_file
 from camshaft.tools import page
-from camshaft.tools.bench import measure
-from camshaft.tools.floors import Peaks, measured_peaks
+from camshaft.tools.measuring.bench import measure
+from camshaft.tools.measuring.floors import Peaks, measured_peaks
 
 HOSTILE = "</script><script>document.title='run'</script><!-- <img src=x onerror=alert(1)> & $data"
 

@@ -11,7 +11,7 @@ from models import assert_close, build, images, model, noise, reference, small_n
 from test_docs import blocks
 from triton_server import infer, serving, statistics, venv
 
-from camshaft.tools.package import Settings, add_version
+from camshaft.tools.serving.package import Settings, add_version
 
 KEY = "a key for the tests"
 ODD = 'a "name":0/é'

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
     from camshaft.runtime.program import TensorInfo
     from camshaft.runtime.report import Report
-    from camshaft.tools.bench import Measurement
+    from camshaft.tools.measuring.bench import Measurement
     from camshaft.tools.summary import ModelSummary
 
 LISTED_VALUES = 16

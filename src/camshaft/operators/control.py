@@ -15,13 +15,13 @@ from camshaft.graph.compose import constant, known_extents, listed
 from camshaft.graph.extents import LARGEST_SIZE, Extent, Shape, Size, at_most, maximum, variables
 from camshaft.graph.scalars import BOOL, INT64
 from camshaft.graph.tensor import Tensor
-from camshaft.operators.counted import repeated, without_turns
 from camshaft.operators.indexing import gather
+from camshaft.operators.loops.counted import repeated, without_turns
+from camshaft.operators.loops.turns import Course, Turn, course_of
 from camshaft.operators.registry import Node, dimension
 from camshaft.operators.scopes import HostOp, Scope, given, new_sizes
 from camshaft.operators.sequences import TensorList
 from camshaft.operators.shapes import slice_
-from camshaft.operators.turns import Course, Turn, course_of
 from camshaft.runtime.program import Branch, Loop, Refusal
 
 if TYPE_CHECKING:

@@ -31,9 +31,9 @@ def bench(
     from camshaft.cli.progress import build_with_progress
     from camshaft.readers.custom import read_plugin
     from camshaft.runtime.container import is_container
-    from camshaft.tools.bench import measure, sample_inputs
-    from camshaft.tools.floors import measured_peaks
     from camshaft.tools.inputs import ImageRecipe, read_inputs
+    from camshaft.tools.measuring.bench import measure, sample_inputs
+    from camshaft.tools.measuring.floors import measured_peaks
 
     shapes = flags.parse_shapes(shape)
     if not is_container(file):

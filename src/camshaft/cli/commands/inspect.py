@@ -140,8 +140,8 @@ def _page(
 ) -> None:
     from camshaft.runtime.files import atomic_output
     from camshaft.tools import page
-    from camshaft.tools.bench import sample_inputs
     from camshaft.tools.inputs import ImageRecipe, read_inputs
+    from camshaft.tools.measuring.bench import sample_inputs
 
     inputs = None
     if engine and (given or shapes):

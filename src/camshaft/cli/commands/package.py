@@ -25,7 +25,7 @@ def package(
     json: flags.Json = False,
 ) -> None:
     """Add an engine to a Triton Inference Server model repository."""
-    from camshaft.tools.package import Settings, add_version
+    from camshaft.tools.serving.package import Settings, add_version
 
     if device not in ("auto", "cpu", "cuda"):
         raise typer.BadParameter(f"{device!r} is not cpu or cuda", param_hint="--device")

@@ -10,7 +10,7 @@ import camshaft
 from camshaft.cli import flags, image_flags, printing
 
 if TYPE_CHECKING:
-    from camshaft.tools.dataset import Runner
+    from camshaft.tools.serving.dataset import Runner
 
 
 def run(
@@ -49,9 +49,9 @@ def run(
     from camshaft.runtime.data import read_files
     from camshaft.runtime.files import check_writable
     from camshaft.tools.classes import read_labels, top_classes
-    from camshaft.tools.dataset import FileRunner
     from camshaft.tools.inputs import folder_among, split_input, write_archive
-    from camshaft.tools.ray_runner import RayRunner
+    from camshaft.tools.serving.dataset import FileRunner
+    from camshaft.tools.serving.ray_runner import RayRunner
 
     recipe = image_flags.recipe(resize, scale, mean, std, layout, bgr)
     names = read_labels(labels) if labels else None
@@ -85,7 +85,7 @@ def _run_folder(
     runner: "Runner", folder: Path, output: Path, batch_size: int, labels: list[str] | None, top: int, json: bool
 ) -> None:
     from camshaft.cli.progress import shown_progress
-    from camshaft.tools.dataset import run_folder
+    from camshaft.tools.serving.dataset import run_folder
 
     def report_failure(path: Path, error: Exception) -> None:
         print(f"skipped {str(path)!r}: {error}", file=sys.stderr)

@@ -10,7 +10,7 @@ from camshaft.errors import InputError, OptionError
 from camshaft.readers import Model, Reading, read_model, reread
 from camshaft.runtime import engine_file
 from camshaft.runtime.container import is_container
-from camshaft.tools import polygraphy
+from camshaft.tools.compare import polygraphy
 from camshaft.tools.compare.sides import Arrays, EngineSide, ModelSide, Shapes, Side
 from camshaft.tools.inputs import ImageRecipe, read_inputs
 

@@ -20,8 +20,8 @@ from camshaft.runtime.onnx_runtime import open_session
 from camshaft.runtime.program import HostStep, Port, Segment, TensorInfo, shown_shape
 from camshaft.runtime.segment import LoadedSegment, Sizes
 from camshaft.runtime.steps import Runnable
-from camshaft.tools.bench import sample_inputs
-from camshaft.tools.watching import OpenSegment, layers_by_segment, run_watched
+from camshaft.tools.measuring.bench import sample_inputs
+from camshaft.tools.measuring.watching import OpenSegment, layers_by_segment, run_watched
 
 Arrays = Mapping[str, np.ndarray]
 Shapes = Mapping[str, tuple[int, ...]]

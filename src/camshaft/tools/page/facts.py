@@ -11,10 +11,10 @@ from camshaft.runtime.engine import Engine
 from camshaft.runtime.program import Program
 from camshaft.runtime.report import FallbackNode, Report, Verification
 from camshaft.runtime.timing import compute_seconds
-from camshaft.tools.bench import sample_inputs
-from camshaft.tools.floors import Peaks, measured_peaks
+from camshaft.tools.measuring.bench import sample_inputs
+from camshaft.tools.measuring.floors import Peaks, measured_peaks
+from camshaft.tools.measuring.profile import LayerTime, Where, time_layers
 from camshaft.tools.page.rows import Arena, Row, Rows
-from camshaft.tools.profile import LayerTime, Where, time_layers
 
 
 @dataclass

@@ -8,8 +8,8 @@ from camshaft.graph.extents import evaluate
 from camshaft.runtime.program import Body, HostStep, Plan, Port, Program, Segment
 from camshaft.runtime.report import LayerReport, Report
 from camshaft.runtime.segment import slot_offsets
-from camshaft.tools.profile import LayerTime, Where
-from camshaft.tools.watching import all_steps, layers_by_segment
+from camshaft.tools.measuring.profile import LayerTime, Where
+from camshaft.tools.measuring.watching import all_steps, layers_by_segment
 
 Makers = dict[str, list[int]]  # the rows that write each value that passes between steps
 

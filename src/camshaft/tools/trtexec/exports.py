@@ -15,9 +15,9 @@ from camshaft.runtime.files import atomic_output
 from camshaft.runtime.program import HostStep, Segment
 from camshaft.runtime.query import Query
 from camshaft.runtime.report import LayerReport
-from camshaft.tools.profile import time_layers
+from camshaft.tools.measuring.profile import time_layers
+from camshaft.tools.measuring.watching import all_steps, layers_by_segment
 from camshaft.tools.trtexec.bindings import dimensions_text
-from camshaft.tools.watching import all_steps, layers_by_segment
 
 Entry = dict[str, Any]
 LAYER_TYPES = {"Conv": "Convolution", "Depthwise": "Convolution", "ConvTranspose": "Deconvolution"}

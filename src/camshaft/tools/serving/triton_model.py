@@ -14,7 +14,7 @@ import triton_python_backend_utils as triton
 
 import camshaft
 from camshaft.runtime.cpu.targets import usable_cores
-from camshaft.tools.batching import Batcher, Outcome
+from camshaft.tools.serving.batching import Batcher, Outcome
 
 
 class TritonPythonModel:

@@ -12,9 +12,9 @@ from camshaft.graph.extents import LARGEST_SIZE
 from camshaft.runtime import engine_file
 from camshaft.runtime.encryption import GivenKey, find_key
 from camshaft.runtime.program import Program
-from camshaft.tools.batching import batch_range
 from camshaft.tools.folders import atomic_folder
-from camshaft.tools.triton_config import Config, Tensor, read_config
+from camshaft.tools.serving.batching import batch_range
+from camshaft.tools.serving.triton_config import Config, Tensor, read_config
 
 OPEN_BATCH = 32  # the largest batch of an engine that sets no bound
 QUEUE_DELAY = 1000  # microseconds

@@ -16,8 +16,8 @@ from camshaft.api import load
 from camshaft.errors import CamshaftError, DeviceError, OptionError
 from camshaft.runtime import engine_file
 from camshaft.runtime.data import ImageRecipe
-from camshaft.tools.batching import Outcome
-from camshaft.tools.dataset import FileRunner
+from camshaft.tools.serving.batching import Outcome
+from camshaft.tools.serving.dataset import FileRunner
 
 
 @dataclass(frozen=True)

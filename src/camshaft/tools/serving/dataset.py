@@ -13,9 +13,9 @@ from camshaft.errors import CamshaftError, OptionError
 from camshaft.runtime.cpu.targets import usable_cores
 from camshaft.runtime.data import ImageRecipe, read_sample, sample_files
 from camshaft.runtime.engine import Engine
-from camshaft.tools.batching import Arrays, Batcher, Outcome
 from camshaft.tools.classes import top_classes
 from camshaft.tools.inputs import write_archive
+from camshaft.tools.serving.batching import Arrays, Batcher, Outcome
 
 # Takes batches of files, and gives each file with its outcome, in any order.
 Runner: TypeAlias = Callable[[Sequence[Sequence[Path]]], Iterable[tuple[Path, Outcome]]]

@@ -13,8 +13,8 @@ from camshaft.runtime.program import Repeat, Segment
 from camshaft.runtime.report import LayerReport
 from camshaft.runtime.segment import LoadedSegment, Sizes
 from camshaft.runtime.steps import LoadedHostStep, Runnable
-from camshaft.tools.floors import Peaks
-from camshaft.tools.watching import OpenSegment, all_steps, layers_by_segment, run_watched
+from camshaft.tools.measuring.floors import Peaks
+from camshaft.tools.measuring.watching import OpenSegment, all_steps, layers_by_segment, run_watched
 
 RUNS = 7
 Where = tuple[int, int]  # a step's place in `all_steps`, and a launch's number in it

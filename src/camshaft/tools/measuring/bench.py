@@ -13,8 +13,8 @@ from camshaft.graph.indexing import concrete
 from camshaft.runtime.engine import Engine
 from camshaft.runtime.program import Port, sizes_in
 from camshaft.runtime.timing import compute_seconds
-from camshaft.tools.floors import Peaks, known_peaks
-from camshaft.tools.profile import LayerTime, time_layers
+from camshaft.tools.measuring.floors import Peaks, known_peaks
+from camshaft.tools.measuring.profile import LayerTime, time_layers
 
 
 @dataclass(frozen=True)

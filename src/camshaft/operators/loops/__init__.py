@@ -1,0 +1,1 @@
+"""Takes the turns of Loop and Scan away from Python."""
