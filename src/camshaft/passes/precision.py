@@ -12,7 +12,7 @@ from camshaft.passes.layout import Buffer, Layout
 
 HUGE = 6e4  # about where halves end
 FLOATS = ("fp32", "tf32", "bf16", "fp16")  # the widest range first
-HALF_TYPES = {"fp16": FLOAT16, "bf16": BFLOAT16}
+HALF_TYPES: dict[str, DType] = {"fp16": FLOAT16, "bf16": BFLOAT16}
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def store_as_halves(layout: Layout, precisions: Precisions) -> None:
             kept.update([layout.places[step].buffer, *read])
         if half is not None and isinstance(op, Contraction | Attention | Recurrent):
             for buffer in (layout.places[x].buffer for x in [step, *whole_sources(op)] if x in layout.places):
-                wanted[buffer] = BFLOAT16 if wanted.get(buffer) is BFLOAT16 else half
+                wanted[buffer] = half if wanted.get(buffer) != BFLOAT16 else BFLOAT16
             weights = None if isinstance(op, Attention) else op.weights
             if weights is not None and weights.dtype == FLOAT32 and weights.array is not None:
                 reads_huge = reads_huge or _is_huge(weights.array)
