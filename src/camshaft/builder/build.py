@@ -25,7 +25,7 @@ from camshaft.builder.timings import Timings
 from camshaft.builder.verification import UNFINISHED, Verifier
 from camshaft.builder.widening import layers_at_fault, out_of_range
 from camshaft.builder.workshop import Workshop
-from camshaft.errors import InputError, OptionError, VerificationError
+from camshaft.errors import InputError, OptionError, UnsupportedError, VerificationError
 from camshaft.graph.indexing import concrete
 from camshaft.operators.naming import name_of
 from camshaft.operators.placement import nodes_named
@@ -178,7 +178,8 @@ class _Build:
             report.notes.append(f"{len(missing)} products have no range, so stay in floats; the first is {missing[0]}")
         if feeds := self._fitting_examples(engine) or ([engine.accept(self.real)] if self.real else []):
             self.shop.progress.begin("Measuring accuracy")
-            report.accuracy = accuracy_of(map(engine.run, feeds), list(outputs_of(self.model, feeds)))
+            with contextlib.suppress(UnsupportedError):  # by ONNX Runtime, as the verification says
+                report.accuracy = accuracy_of(map(engine.run, feeds), list(outputs_of(self.model, feeds)))
 
 
 def _time(engine: Engine, feed: Mapping[str, Any]) -> None:

@@ -20,7 +20,8 @@ def prepare(model: Model) -> None:
     Those are cleaned away, so that the tensor is stored once, as bytes. The engine keeps the cleaned model.
     """
     makers = [node.inputs[0].producer() for node in model.ir.graph if node.op_type == "Conv" and node.inputs[0]]
-    if sum(maker is not None and maker.op_type == "Transpose" for maker in makers) > max(len(makers) // 2, 1):
+    transposed = sum(maker is not None and maker.op_type == "Transpose" for maker in makers)
+    if transposed > max(len(makers) // 2, 1) and not is_quantized(model):
         clean(model)
         model.store()
 
