@@ -1,7 +1,7 @@
 """How often INT8 gives FP32's top class, beside ONNX Runtime's static quantisation, on pretrained ResNets.
 
 Both calibrate on the same crops of some photographs, and are judged on 500 crops of other ones.
-The photographs come with scikit-image and scikit-learn.
+It needs huggingface_hub and safetensors, and scikit-image and scikit-learn for their photographs.
 """
 
 import argparse
@@ -101,7 +101,7 @@ def main():
                 )
 
             for method in arguments.peer_methods:
-                judge(f"ONNX Runtime, {method}", onnx_runtime(quantize_static(path, data, method)))
+                judge(f"ONNX Runtime, {method}", onnx_runtime(quantize_static(path, data, method), exact=True))
             for method in arguments.methods:
                 ranges = camshaft.calibrate(path, data, method=method)
                 for device in arguments.devices:

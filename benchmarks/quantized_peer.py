@@ -26,8 +26,10 @@ def quantize_static(path, feeds, method="MinMax", activations="QUInt8"):
     return quantized
 
 
-def onnx_runtime(path, threads=0):
+def onnx_runtime(path, threads=0, exact=False):
+    """Without VNNI its integer kernels saturate, unless it is told to be `exact`."""
     options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.x64quantprecision", str(int(exact)))
     options.intra_op_num_threads, options.log_severity_level = threads, 3
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     names = [output.name for output in session.get_outputs()]

@@ -154,7 +154,9 @@ class _Build:
             return shorter, compile_model(shorter, shop, self.pins, {}).engine
 
         precision = "int8" if is_quantized(built.model) else built.floats
-        return Verifier(built.model, precision, build_up_to).verify(built.engine, feeds, are_real)
+        is_mixed = not are_real and self._fitting_examples(built.engine)
+        source = "calibration and random" if is_mixed else ""
+        return Verifier(built.model, precision, build_up_to).verify(built.engine, feeds, are_real, source)
 
     def _at_fault(self, built: Built, feeds: Sequence[Arrays], are_real: bool) -> list[str] | None:
         progress = self.shop.progress

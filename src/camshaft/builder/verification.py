@@ -64,7 +64,7 @@ class Verifier:
     precision: str
     build_up_to: Callable[[Sequence[str]], tuple[Model, Engine]] | None = None  # the same model with other outputs
 
-    def verify(self, engine: Engine, feeds: Sequence[Arrays], are_real: bool) -> Verification:
+    def verify(self, engine: Engine, feeds: Sequence[Arrays], are_real: bool, source: str = "") -> Verification:
         worst, compared, doubt = 0.0, [], ""
         for feed in feeds:
             shown = ", ".join(f"{name} {list(array.shape)}" for name, array in feed.items()) or "no inputs"
@@ -86,7 +86,7 @@ class Verifier:
             return Verification("inconclusive", doubt)
         return Verification(
             "passed",
-            f"against ONNX Runtime on {'given' if are_real else 'random'} inputs: {'; '.join(compared)}",
+            f"against ONNX Runtime on {source or ('given' if are_real else 'random')} inputs: {'; '.join(compared)}",
             worst,
         )
 
