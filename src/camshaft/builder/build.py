@@ -67,6 +67,10 @@ class _Build:
             for pattern, precision in shop.options.layer_precisions.items()
             for node in nodes_named(model.ir.graph, [pattern])
         }
+        scales = shop.options.scales
+        self.has_range = (
+            {name: bool(scales.get(str(p.x.name))) for name, p in products(model).items()} if scales else {}
+        )
         self.widened: list[str] = []
         self.notes: list[str] = []
 
@@ -94,12 +98,7 @@ class _Build:
             return compile_model(self.model, self.shop, self.pins | dict.fromkeys(names, options.floats), self.real)
 
         built = with_floats(())
-        quantized = (
-            [name for name, each in products(self.model).items() if options.scales.get(str(each.x.name))]
-            if options.scales
-            else []
-        )
-        free = [name for name in quantized if name not in self.pins]
+        free = [name for name, has_range in self.has_range.items() if has_range and name not in self.pins]
         return fastest(built, free, with_floats, self._feeds(built.engine)[0][0]) if free and options.effort else built
 
     def _fitting_examples(self, engine: Engine) -> list[Arrays]:
@@ -176,7 +175,7 @@ class _Build:
         report.widened, report.notes = (*self.widened, *report.widened), self.notes + report.notes
         if not options.scales:
             return
-        if missing := [name for name, each in products(self.model).items() if not options.scales.get(str(each.x.name))]:
+        if missing := [name for name, has_range in self.has_range.items() if not has_range]:
             report.notes.append(f"{len(missing)} products have no range, so stay in floats; the first is {missing[0]}")
         if feeds := self._fitting_examples(engine) or ([engine.accept(self.real)] if self.real else []):
             self.shop.progress.begin("Measuring accuracy")
