@@ -24,6 +24,7 @@ from camshaft.ir.functions import FUNCTIONS
 from camshaft.program.target import Feature
 from camshaft.runtime.cuda.device import CudaDevice
 from camshaft.runtime.cuda.driver import cuda
+from support import simulated_gluon
 from support.fake_driver import FakeDriver, words
 
 CODES = {}  # by the key that takes the place of their cubin
@@ -144,8 +145,10 @@ def _function(source):
     source = re.sub(r'tl.inline_asm_elementwise\("mul.*?\[(.*), (.*?)\].*\)', r"\1 * \2", source)
     source = "\n".join(line for line in source.splitlines() if "inline_asm" not in line) + "\n"
     nothing = lambda: None  # noqa: E731
-    function = compiler.define(source, libdevice=_Library(), gdc_wait=nothing, gdc_launch_dependents=nothing)
-    return interpreter.InterpretedFunction(function)
+    names = {"libdevice": _Library(), "gdc_wait": nothing, "gdc_launch_dependents": nothing} | simulated_gluon.NAMES
+    *partitions, kernel = map(interpreter.InterpretedFunction, compiler.define(source, **names).values())
+    kernel.fn.__globals__.update({each.fn.__name__: each.rewrite() for each in partitions})
+    return kernel
 
 
 def _descriptor(tensor_map, encoded):

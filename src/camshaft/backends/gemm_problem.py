@@ -84,8 +84,13 @@ class GemmProblem(ABC):
         input_address, in_bounds = self.input_address(row, 0, (0,) * len(self.filter_shape))
         if atom is None or self.taps > 1 or in_bounds is not TRUE or self.batch != 1:
             return None, None
-        _, output_address = self.output_element(unflatten(row, self.m_shape), 0, 0)
-        return slope(input_address, atom), slope(output_address, atom)
+        return slope(input_address, atom), self.row_stride_in(self.result)
+
+    def row_stride_in(self, operand: Operand) -> Extent | None:
+        """The leading dimension of an operand that has the result's shape, unless its rows are not evenly spaced."""
+        row = axis("row", self.m)
+        atom = as_atom(row)
+        return slope(operand.address(self.output_index(unflatten(row, self.m_shape), 0, 0)), atom) if atom else None
 
     @abstractmethod
     def input_index(self, row: Shape, batch: Extent, tap: Shape) -> Shape:

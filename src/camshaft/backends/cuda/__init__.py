@@ -15,6 +15,7 @@ from camshaft.backends.cuda import (
     scatter,
     tma,
     topk,
+    ws_gemm_offers,
 )
 from camshaft.backends.cuda.linear_parts import STRIP_WIDTH
 from camshaft.ir.scalars import BYTE_TYPES, INT8, INT8_TYPES, DType
@@ -53,8 +54,9 @@ def _groups(target: Target) -> tuple[Proposal, ...]:
 
 BACKEND = Backend(
     families=[
-        *(family.offer for family in (gemv, linear_gemm, gemm, tma, flash_decoding, attention_offers)),
+        *(family.offer for family in (gemv, linear_gemm, gemm, tma, ws_gemm_offers, flash_decoding, attention_offers)),
         attention_offers.offer_tma,
+        attention_offers.offer_warp_specialized,
         attention_offers.offer_reference,
         *(family.offer for family in (mlp, rnn, topk, compact, scatter, loops)),
     ],

@@ -1,26 +1,22 @@
 """FlashAttention: a block of queries loops over blocks of keys, with an online softmax."""
 
-import math
 from dataclasses import KW_ONLY, dataclass
 
 from camshaft.backends.cuda.attention_operands import KeyValueLoader, head_parts, load_in_parts
 from camshaft.backends.cuda.key_blocks import KeyBlocks, KeySpan
+from camshaft.backends.cuda.online_softmax import OnlineSoftmax, plain_scale
 from camshaft.backends.cuda.tensor_cores import Math, TensorCoreTactic, dot
-from camshaft.backends.cuda.tile import COLUMN, ROW, Tile, elementwise, full, where, zeros
+from camshaft.backends.cuda.tile import COLUMN, ROW, Tile, elementwise, zeros
 from camshaft.backends.cuda.writer import CudaWriter
 from camshaft.backends.query_rows import QueryRows
 from camshaft.backends.reads import Coordinates, with_reads
 from camshaft.backends.tactic import Code
-from camshaft.ir import scalars
 from camshaft.ir.extents import Extent, Shape, ceil_divide, product
 from camshaft.ir.indexing import axes, bind
 from camshaft.ir.layer import Layer, Operand
 from camshaft.ir.primitives import LOWEST_ROW_MAX, Attention, KeyRange
 from camshaft.ir.scalars import BOOL, FLOAT32, Scalar
 from camshaft.program.target import Target
-
-LOG2_E = math.log2(math.e)
-MINUS_INFINITY = 'float("-inf")'
 
 
 @dataclass(frozen=True)
@@ -42,15 +38,6 @@ class FlashAttention(TensorCoreTactic):
     def generate(self, layer: Layer, target: Target) -> Code:
         assert isinstance(layer.op, Attention)
         return AttentionGenerator(self, layer.op, CudaWriter(layer, target)).write()
-
-
-@dataclass(frozen=True)
-class OnlineSoftmax:
-    """The variables that the main loop carries. The sum and the accumulators are relative to the maximum."""
-
-    row_max: Tile
-    row_sum: Tile
-    accumulators: list[Tile]  # one for each part of the head
 
 
 class AttentionGenerator:
@@ -85,19 +72,16 @@ class AttentionGenerator:
         else:
             self._loop_over_all(softmax, queries)
         code.pdl_trigger()
-        self._store(self._normalize(softmax))
+        self._store(softmax)
         return code.finish(product(self.grid), tactic.num_warps, tactic.num_stages)
 
     def _load_queries(self) -> list[Tile]:
         return load_in_parts(self.code, self.op.queries, self.query, self.rows, self.tactic.block_m, self.key_parts)
 
     def _new_softmax(self) -> OnlineSoftmax:
-        code, block_m = self.code, self.tactic.block_m
-        return OnlineSoftmax(
-            code.variable(full((block_m, 1), MINUS_INFINITY, FLOAT32), "row_max"),
-            code.variable(zeros((block_m, 1), FLOAT32), "row_sum"),
-            [code.variable(zeros((block_m, part.width), FLOAT32), "acc") for part in self.value_parts],
-        )
+        shapes = [(self.tactic.block_m, part.width) for part in self.value_parts]
+        accumulators = [self.code.variable(zeros(shape, FLOAT32), "acc") for shape in shapes]
+        return OnlineSoftmax(self.code, accumulators, self.key_length)
 
     def _loop_over_all(self, softmax: OnlineSoftmax, queries: list[Tile]) -> None:
         length, block_n, scores = self.key_length, self.tactic.block_n, self.op.scores
@@ -143,71 +127,18 @@ class AttentionGenerator:
         for query_part, key_part in zip(queries, keys, strict=True):
             scores = code.let(dot(code, query_part, key_part, scores, self.tactic.math))
         assert scores
-        key, scale = code.arange(key_block * block_n, block_n, self.key_length, ROW, masked), plain_scale(score)
-        if scale is None:
-            scores = code.value(with_reads(score), self._score_at(key), [scores])
-        if mask := code.mask_of([key]):
-            scores = code.let(where(mask, scores, MINUS_INFINITY))
-        self._update(softmax, scores, scale, values)
-
-    def _update(self, softmax: OnlineSoftmax, scores: Tile, scale: float | None, values: list[Tile]) -> None:
-        """A step of the online softmax. If there is a `scale`, the scores are yet to be multiplied by it."""
-        code, row_max, row_sum = self.code, softmax.row_max, softmax.row_sum
-
-        def per_row(expression: str) -> Tile:
-            return Tile(expression, FLOAT32, row_max.shape)
-
-        new_max = code.variable(per_row(f"tl.maximum({row_max}, tl.max({scores}, 1, keep_dims=True))"), "new_max")
-        # While all of a row's keys are masked, its maximum is -inf, which must not be subtracted.
-        shift = code.variable(per_row(f"tl.where({new_max} == {MINUS_INFINITY}, 0.0, {new_max})"), "shift")
-        factor = (scale or 1) * LOG2_E
-        # A plain scale takes one FMA for each score. Otherwise a mask may have made the score too large to multiply.
-        power = f"{scores} * {factor} - {shift} * {factor}" if scale else f"({scores} - {shift}) * {factor}"
-        probs = code.variable(elementwise(f"tl.exp2({power})", FLOAT32, scores, shift), "probs")
-        rescale = code.variable(per_row(f"tl.exp2(({row_max} - {shift}) * {factor})"), "rescale")
-
-        code.assign(row_sum, per_row(f"{row_sum} * {rescale} + tl.sum({probs}, 1, keep_dims=True)"))
+        key = code.arange(key_block * block_n, block_n, self.key_length, ROW, masked)
+        probs, rescale = softmax.step(scores, score, self._score_at(key), key)
         for accumulator, part in zip(softmax.accumulators, values, strict=True):
-            rescaled = elementwise(f"{accumulator} * {rescale}", FLOAT32, accumulator)
-            code.assign(accumulator, dot(code, probs, part, rescaled, self.tactic.math))
-        code.assign(row_max, new_max)
+            code.assign(accumulator, dot(code, probs, part, softmax.scaled(accumulator, rescale), self.tactic.math))
 
-    def _normalize(self, softmax: OnlineSoftmax) -> list[Tile]:
-        """Divides the accumulators by the row sums. Without any keys, the output is 0."""
-        code, outputs = self.code, []
-        for each in softmax.accumulators:
-            divided = f"{each} * (1 / {softmax.row_sum}) if {code.index(self.key_length)} > 0 else {each}"
-            outputs.append(code.variable(elementwise(divided, FLOAT32, each), "output"))
-        if self.op.zeroes_nan:
-            self._zero_nan_rows(outputs, softmax.row_sum)
-        return outputs
-
-    def _zero_nan_rows(self, outputs: list[Tile], row_sum: Tile) -> None:
-        """Gives probabilities of 0 to the rows whose softmax is NaN. Those still let a NaN in the values through."""
-        code = self.code
-        is_valid = elementwise(f"({row_sum} > 0)", BOOL, row_sum)
-        with code.block(f"if tl.min({is_valid}.to(tl.int32)) == 0"):
-            fallbacks = [code.variable(zeros((1, part.width), FLOAT32), "zero_or_nan") for part in self.value_parts]
-            with code.loop(ceil_divide(self.key_length, self.tactic.block_n)) as key_block:
-                for fallback, values in zip(fallbacks, self.values.load_by_pointers(key_block), strict=True):
-                    code.write(f"{fallback} += tl.sum({values.to(FLOAT32)} * 0, 0, keep_dims=True)")
-            for output, fallback in zip(outputs, fallbacks, strict=True):
-                code.assign(output, where(is_valid, output, fallback))
-
-    def _store(self, outputs: list[Tile]) -> None:
+    def _store(self, softmax: OnlineSoftmax) -> None:
         """Runs the epilogue and stores its outputs."""
-        code = self.code
+        code, outputs = self.code, softmax.outputs()
+        if self.op.zeroes_nan:
+            softmax.zero_nan_rows(outputs, self.values)
         for part, output in zip(self.value_parts, outputs, strict=True):
             index = (*self.query, columns := part.positions(code, ROW))
             at = bind(axes(self.result.shape), index)
             values = code.value(with_reads(self.op.body), at, [code.variable(output)])
             code.store_result(self.result.address(index), values, [self.rows, columns], output.shape)
-
-
-def plain_scale(scores: Scalar) -> float | None:
-    """The scale, if the scores are just the dot products times a positive number."""
-    dot_product = scalars.accumulator(0)
-    if scores is dot_product:
-        return 1.0
-    is_scaled = scores.op == "mul" and scores.args[0] is dot_product and scores.args[1].op == "literal"
-    return scores.args[1].value if is_scaled and scores.args[1].value > 0 else None

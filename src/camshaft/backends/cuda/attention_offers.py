@@ -1,12 +1,16 @@
 """The FlashAttention tactics that are worth timing for a layer."""
 
 import dataclasses
+import itertools
 
 from camshaft.backends.cuda import flash_decoding
 from camshaft.backends.cuda.attention import FlashAttention
 from camshaft.backends.cuda.attention_operands import head_parts, tma_layout
+from camshaft.backends.cuda.gluon import RESERVED_BYTES, WGMMA_ROWS, suits_gluon
 from camshaft.backends.cuda.tensor_cores import Math
+from camshaft.backends.cuda.tensor_maps import ALIGNMENT
 from camshaft.backends.cuda.tile import next_power_of_two
+from camshaft.backends.cuda.ws_attention import QUERY_STAGES, WarpSpecializedAttention
 from camshaft.backends.tactic import Tactic, TacticContext
 from camshaft.ir.extents import product
 from camshaft.ir.indexing import concrete
@@ -51,17 +55,49 @@ def offer(layer: Layer, context: TacticContext) -> list[Tactic]:
     return list(dict.fromkeys([*tactics, _variant(tactics[0]), *offer_reference(layer, context)]))
 
 
-def offer_tma(layer: Layer, context: TacticContext) -> list[Tactic]:
+def _as_tma_attention(layer: Layer, context: TacticContext) -> Attention[Operand] | None:
+    """The layer's attention, if it is long enough for TMA, which can load its keys and values."""
     op = layer.op
     if not isinstance(op, Attention) or not context.target.has(Feature.TMA) or layer.device_sizes:
-        return []
+        return None
     is_long = context.hint(op.queries.shape[-2]) >= 64 and context.hint(op.keys.shape[-1]) > 128
     is_16_bit = op.keys.dtype == op.values.dtype in HALF_TYPES
-    if not (is_long and is_16_bit and tma_layout(op.keys, True) and tma_layout(op.values, False)):
+    return op if is_long and is_16_bit and tma_layout(op.keys, True) and tma_layout(op.values, False) else None
+
+
+def offer_tma(layer: Layer, context: TacticContext) -> list[Tactic]:
+    if not (op := _as_tma_attention(layer, context)):
         return []
     arithmetic = Math.of(op.values.dtype, context.target)
     tactics = (_tactic(config, op, arithmetic, context) for config in TMA_CONFIGS[max(_padded_head(op), 64)])
     return [dataclasses.replace(tactic, tma=True) for tactic in dict.fromkeys(tactics)]
+
+
+def offer_warp_specialized(layer: Layer, context: TacticContext) -> list[Tactic]:
+    """These skip no keys, and move the queries and the outputs by TMA as well."""
+    op, result, target = _as_tma_attention(layer, context), layer.result, context.target
+    if not op or _padded_head(op) > 128 or op.queries.dtype != op.keys.dtype or not suits_gluon(layer):
+        return []
+    is_whole = result.dtype.itemsize <= 2 and result.shape[-1] * result.dtype.itemsize % ALIGNMENT == 0
+    if not (is_whole and tma_layout(op.queries, False) and tma_layout(result, False)):
+        return []
+    arithmetic, can_split = Math.of(op.values.dtype, target), _can_split(op)
+    tactics: list[Tactic] = []
+    for split_head, consumers, ping_pong in itertools.product([can_split, False], [3, 2], [True, False]):
+        keys, values = (
+            sum(part.width for part in head_parts(x.shape[-1], split_head)) for x in (op.queries, op.values)
+        )
+        room = target.shared_bytes - RESERVED_BYTES - 2 * consumers * WGMMA_ROWS * (QUERY_STAGES * keys + values)
+        stages = min(room // (2 * 128 * (keys + values)), 4)
+        if stages >= 2 and (consumers == 2 or values <= 80):  # three consumers have fewer registers
+            tactics.append(
+                WarpSpecializedAttention(consumers, 128, stages, target.units, arithmetic, split_head, ping_pong)
+            )
+    return list(dict.fromkeys(tactics))
+
+
+def _can_split(op: Attention[Operand]) -> bool:
+    return any(len(head_parts(x.shape[-1], True)) > 1 for x in (op.queries, op.values))
 
 
 def offer_reference(layer: Layer, context: TacticContext) -> list[Tactic]:
@@ -79,12 +115,11 @@ def _padded_head(op: Attention[Operand]) -> int:
 def _tactic(config: _Config, op: Attention[Operand], arithmetic: Math, context: TacticContext) -> FlashAttention:
     block_m, block_n, num_warps, num_stages = _within_limits(config, _padded_head(op), arithmetic, context.target)
     key_blocks = context.hint(op.keys.shape[-1]) / block_n
-    split_head = any(len(head_parts(x.shape[-1], True)) > 1 for x in (op.queries, op.values))
     skips = op.key_range is not None
     has_unmasked_loop = op.key_range is not None and key_blocks >= 8
     return FlashAttention(
         block_m, block_n, num_warps, num_stages, arithmetic,
-        split_head=split_head, skips=skips, unmasked_loop=has_unmasked_loop,
+        split_head=_can_split(op), skips=skips, unmasked_loop=has_unmasked_loop,
     )  # fmt: skip
 
 

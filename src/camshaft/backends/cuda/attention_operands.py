@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from camshaft.backends.cuda.tensor_maps import Descriptor, TmaLayout, supported_layout
 from camshaft.backends.cuda.tile import COLUMN, ROW, Orientation, Tile, next_power_of_two
 from camshaft.backends.cuda.writer import CudaWriter
-from camshaft.ir.extents import Extent, Shape
+from camshaft.ir.extents import Extent, Shape, ceil_divide
 from camshaft.ir.indexing import concrete
 from camshaft.ir.layer import Operand
 
@@ -58,6 +58,20 @@ def _stored_heads(operand: Operand) -> list[int]:
     return [at for at, stride in enumerate(operand.strides[:-2]) if stride != 0]
 
 
+def stored_head(operand: Operand, head: Sequence[Extent]) -> Shape:
+    """A head's coordinates for TMA."""
+    return tuple(head[at] for at in _stored_heads(operand))
+
+
+def head_descriptors(
+    code: CudaWriter, operand: Operand, parts: Sequence[HeadPart], rows: int, transposed: bool
+) -> list[Descriptor]:
+    """For each part of a head, a descriptor whose box has so many rows of it."""
+    layout, heads = tma_layout(operand, transposed), (1,) * len(_stored_heads(operand))
+    assert layout
+    return [Descriptor(code, operand, layout, (*heads, rows, part.width)) for part in parts]
+
+
 class KeyValueLoader:
     """Loads blocks of one head: [element, key] for keys, which are `transposed`, and [key, element] for values."""
 
@@ -68,39 +82,31 @@ class KeyValueLoader:
         head: Sequence[Extent],
         parts: Sequence[HeadPart],
         block_n: int,
-        transposed: bool,
-        tma: bool,
+        transposed: bool = False,
+        tma: bool = False,
     ) -> None:
-        self._code, self._operand, self._head, self._parts = code, operand, head, parts
-        self._block_n, self._transposed = block_n, transposed
-        self._descriptors = []
-        if tma:
-            layout = tma_layout(operand, transposed)
-            assert layout
-            heads = (1,) * len(_stored_heads(operand))
-            self._descriptors = [Descriptor(code, operand, layout, (*heads, block_n, part.width)) for part in parts]
+        self._code, self._operand, self._head, self.parts = code, operand, head, parts
+        self._block_n, self._transposed, self._length = block_n, transposed, operand.shape[-1 if transposed else -2]
+        self._descriptors = head_descriptors(code, operand, parts, block_n, transposed) if tma else []
+        self.blocks = ceil_divide(self._length, block_n)
 
     def load(self, key_block: Extent, masked: bool | None) -> list[Tile]:
         """A tile for each part of the head, with zeros past the last key."""
         if self._descriptors:
-            return [self._by_tma(key_block, *pair) for pair in zip(self._parts, self._descriptors, strict=True)]
-        return self.load_by_pointers(key_block, masked)
+            return [self._by_tma(key_block, *pair) for pair in zip(self.parts, self._descriptors, strict=True)]
+        return [self.load_part(key_block, part, masked) for part in self.parts]
 
-    def load_by_pointers(self, key_block: Extent, masked: bool | None = None) -> list[Tile]:
+    def load_part(self, key_block: Extent, part: HeadPart, masked: bool | None = None) -> Tile:
+        """Loads one part through pointers."""
         code, operand, block_n = self._code, self._operand, self._block_n
-        length, first = operand.shape[-1 if self._transposed else -2], key_block * block_n
-        key = code.arange(first, block_n, length, ROW if self._transposed else COLUMN, masked)
-        tiles = []
-        for part in self._parts:
-            if self._transposed:
-                index, shape = (part.positions(code, COLUMN), key), (part.width, block_n)
-            else:
-                index, shape = (key, part.positions(code, ROW)), (block_n, part.width)
-            tiles.append(code.load_tile(operand, operand.address((*self._head, *index)), index, shape))
-        return tiles
+        key = code.arange(key_block * block_n, block_n, self._length, ROW if self._transposed else COLUMN, masked)
+        if self._transposed:
+            index, shape = (part.positions(code, COLUMN), key), (part.width, block_n)
+        else:
+            index, shape = (key, part.positions(code, ROW)), (block_n, part.width)
+        return code.load_tile(operand, operand.address((*self._head, *index)), index, shape)
 
     def _by_tma(self, key_block: Extent, part: HeadPart, descriptor: Descriptor) -> Tile:
-        head = (self._head[at] for at in _stored_heads(self._operand))
-        box = descriptor.load(*head, key_block * self._block_n, part.start)
+        box = descriptor.load(*stored_head(self._operand, self._head), key_block * self._block_n, part.start)
         tile = self._code.variable(box.reshaped((self._block_n, part.width)))
         return tile.transposed() if self._transposed else tile

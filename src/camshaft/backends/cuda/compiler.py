@@ -6,9 +6,11 @@ It runs Triton's stages one by one, since the code is patched between them and T
 import contextlib
 import dataclasses
 import importlib.metadata
+import itertools
 import linecache
 import os
 import tempfile
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,9 +19,10 @@ import xxhash
 from camshaft.backends.backend import KernelTooLargeError
 from camshaft.backends.cuda import patches
 from camshaft.backends.cuda.assembler import Assembler, assembler_for
+from camshaft.backends.cuda.gluon import GluonCode, shared_layout
 from camshaft.backends.cuda.tile import signature_type
 from camshaft.backends.tactic import Code
-from camshaft.program.program import Kernel
+from camshaft.program.program import Kernel, TensorMap
 from camshaft.program.target import Feature, Target
 
 WORKSPACE_ALIGNMENT = 16  # bytes
@@ -30,8 +33,8 @@ def version() -> str:
     return f"triton {importlib.metadata.version('triton')}"
 
 
-def define(source: str, **replaced: Any) -> Any:
-    """The Python function that the source defines. Triton reads the source back, so it gets a file name."""
+def define(source: str, **replaced: Any) -> dict[str, Any]:
+    """The Python functions that the source defines. Triton reads the source back, so it gets a file name."""
     import triton.language as tl
     from triton.language.extra import cuda, libdevice
 
@@ -39,8 +42,8 @@ def define(source: str, **replaced: Any) -> Any:
     names |= {"gdc_wait": cuda.gdc_wait, "gdc_launch_dependents": cuda.gdc_launch_dependents} | replaced
     file = f"<kernel {xxhash.xxh3_64_hexdigest(source.encode())}>"
     linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
-    exec(compile(source, file, "exec"), names)
-    return names["kernel"]
+    exec(compile(source, file, "exec"), names, functions := dict[str, Any]())
+    return functions
 
 
 def compile_kernel(code: Code, target: Target) -> Kernel:
@@ -73,9 +76,11 @@ class _Stages:
             "num_stages": code.num_stages if target.has(Feature.ASYNC_COPY) else 1,
             "ptx_version": assembler.ptx_version,
             "enable_fp_fusion": True,
+            "maxnreg": code.registers if isinstance(code, GluonCode) else None,
         }
         self._options, self._stages = self._backend.parse_options(options), dict[str, Callable[..., Any]]()
-        self._backend.add_stages(self._stages, self._options, Language.TRITON)
+        language = Language.GLUON if isinstance(code, GluonCode) else Language.TRITON
+        self._backend.add_stages(self._stages, self._options, language)
 
     def run(self, stage: str, source: Any, metadata: dict[str, Any]) -> Any:
         return self._stages[stage](source, metadata)
@@ -89,23 +94,47 @@ class _Stages:
         backend.load_dialects(context)
         hooks = backend.get_codegen_implementation(options), backend.get_module_map()
         module = _typed_source(self._code).make_ir(backend.target, options, *hooks, context)
-        for stage in "ttir", "ttgir", "llir":
+        for stage in itertools.takewhile(lambda stage: stage != "ptx", self._stages):
             module = self.run(stage, module, metadata)
         return module
 
 
 def _typed_source(code: Code) -> Any:
     import triton
+    from triton.experimental.gluon._runtime import GluonASTSource
 
-    function = triton.JITFunction(define(code.source))
+    is_gluon = isinstance(code, GluonCode)
+    function = _gluon_kernel(code.source) if is_gluon else triton.JITFunction(define(code.source)["kernel"])
     operands = [f"*{signature_type(dtype)}" for dtype, _ in code.pointers]
     common = ["*fp32", "*i32", "*i32", "i32"]  # the workspace, the counters, the status word and its mark
     sizes = ["i32"] * len(code.kernel.sizes)
-    maps = [f"tensordesc<{signature_type(each.dtype)}{list(each.block)}>" for each in code.kernel.maps]
+    maps = [_descriptor_type(each, is_gluon) for each in code.kernel.maps]
     signature = dict(zip(function.arg_names, [*operands, *common, *sizes, *maps], strict=True))
     alignments = [*(alignment for _, alignment in code.pointers), WORKSPACE_ALIGNMENT]
     attributes = {(slot,): [["tt.divisibility", alignment]] for slot, alignment in enumerate(alignments)}
-    return triton.compiler.ASTSource(function, signature, {}, attributes)
+    return (GluonASTSource if is_gluon else triton.compiler.ASTSource)(function, signature, {}, attributes)
+
+
+def _descriptor_type(tensor_map: TensorMap, has_layout: bool) -> str:
+    layout = f",{shared_layout(tensor_map.dtype, tensor_map.block)}" if has_layout else ""
+    return f"tensordesc<{signature_type(tensor_map.dtype)}{list(tensor_map.block)}{layout}>"
+
+
+def _gluon_kernel(source: str) -> Any:
+    """The kernel, with its partitions. To them, `tl` is Triton's language with Gluon's functions where it has any."""
+    import triton.language
+    from triton.experimental import gluon
+    from triton.experimental.gluon.language.nvidia import hopper
+
+    tl, tma = types.ModuleType("tl"), hopper.tma
+    vars(tl).update(vars(triton.language) | vars(gluon.language))
+    names = {"tl": tl, "gl": gluon.language, "hopper": hopper, "mbarrier": hopper.mbarrier, "tma": tma}
+    names["tma_load"] = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # as Triton 3.6 calls it
+    names["tma_store"] = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+    functions = define(source, **names)
+    scope = functions["kernel"].__globals__
+    scope |= {name: gluon.jit(function) for name, function in functions.items()}
+    return scope["kernel"]
 
 
 def _with_resources(kernel: Kernel, metadata: dict[str, Any], target: Target) -> Kernel:

@@ -3,14 +3,8 @@
 import functools
 from dataclasses import dataclass
 
-from camshaft.backends.cuda.attention import (
-    LOG2_E,
-    MINUS_INFINITY,
-    AttentionGenerator,
-    FlashAttention,
-    OnlineSoftmax,
-    plain_scale,
-)
+from camshaft.backends.cuda.attention import AttentionGenerator, FlashAttention
+from camshaft.backends.cuda.online_softmax import LOG2_E, MINUS_INFINITY, OnlineSoftmax, plain_scale
 from camshaft.backends.cuda.tensor_cores import Math
 from camshaft.backends.cuda.tile import (
     COLUMN,
@@ -70,7 +64,7 @@ class _Generator(AttentionGenerator):
                 with code.block(f"if {used} > 1"):
                     self._merge(softmax, used, is_last)
             with code.block(f"if {is_last}"):
-                self._store(self._normalize(softmax))
+                self._store(softmax)
         grid = product(self.grid)
         workspace, counters = (4 * grid * self._partial_size, grid // tactic.splits) if tactic.splits > 1 else (0, 0)
         return code.finish(grid, tactic.num_warps, tactic.num_stages, workspace, counters)

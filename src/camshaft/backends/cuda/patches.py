@@ -9,6 +9,7 @@ from camshaft.program.target import Feature, Target
 _FMA_DECLARATION = re.compile(r"^declare (.*) (@llvm\.fmuladd\.(?:v(\d+))?f32)\(.*", re.MULTILINE)
 _REDUX_DECLARATION = re.compile(r"^declare i32 (@llvm\.nvvm\.redux\.sync\.(\w+))\(.*", re.MULTILINE)
 _MMA = re.compile(r"mma\.sync\.aligned\.(m16n8k16|m16n8k32)\.(\S+)\s+([^;]*);")
+_DESCRIPTOR = re.compile(r"\.param \.align \d+ \.b8 (\w+)\[128\]")
 _ORDER = re.compile(r"\.(relaxed|acquire|release|acq_rel)\b")
 _ORDERED_ACCESS = re.compile(rf"(@!?%\w+\s+)?\b((?:atom|red|ld|st)\.\S*?{_ORDER.pattern}\S*)([^;]*;)")
 
@@ -58,9 +59,23 @@ def patch_ptx(ptx: str, code: Code, target: Target) -> str:
             assert count and "dp4a" not in ptx, "the dot is not on tensor cores"
         if not target.has(Feature.AMPERE_MMA):
             ptx = _MMA.sub(_as_turing_mma, ptx)
+    if code.kernel.maps:
+        ptx = _with_descriptors_prefetched(ptx)
     if not target.has(Feature.SCOPED_ATOMICS):
         ptx = _ORDERED_ACCESS.sub(_between_fences, ptx)
     return ptx.replace(".shared::cta", ".shared") if target.oldest_driver < 11080 else ptx  # its name before PTX 7.8
+
+
+def _with_descriptors_prefetched(ptx: str) -> str:
+    """Has the first thread fetch the TMA descriptors on entry, so that no copy after the PDL wait has to."""
+    fetches = "".join(
+        f"mov.b64 map, {name}; cvta.param.u64 map, map; @is_first prefetch.tensormap [map]; "
+        for name in _DESCRIPTOR.findall(ptx)
+    )
+    block = "{ .reg .b64 map; .reg .b32 thread; .reg .pred is_first; mov.u32 thread, %tid.x; "
+    block += f"setp.eq.u32 is_first, thread, 0; {fetches}}}\n"
+    body = ptx.index("\n{\n", ptx.index(".entry")) + len("\n{\n")
+    return ptx[:body] + block + ptx[body:]
 
 
 def _as_turing_mma(match: re.Match[str]) -> str:

@@ -37,11 +37,18 @@ class SourceWriter:
         self._named = self._named.parents
 
     @contextlib.contextmanager
+    def apart(self) -> Iterator[list[str]]:
+        """What is written inside goes to the list that this yields, and reuses no expression from outside."""
+        outer, named, self.lines, self._named = self.lines, self._named, [], collections.ChainMap()
+        yield self.lines
+        self.lines, self._named = outer, named
+
+    @contextlib.contextmanager
     def prologue(self) -> Iterator[None]:
         """What is written inside goes ahead of all other lines."""
-        later, named, self.lines, self._named = self.lines, self._named, [], collections.ChainMap()
-        yield
-        self.lines, self._named = self.lines + later, named
+        with self.apart() as first:
+            yield
+        self.lines[:0] = first
 
     def temporary(self, prefix: str = "v") -> str:
         """A fresh name that says nothing of its value, such as `v7`."""

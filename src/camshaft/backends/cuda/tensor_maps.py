@@ -23,19 +23,19 @@ class Descriptor:
     def __init__(
         self, code: CudaWriter, operand: Operand, layout: TmaLayout, box: TileShape, steps: tuple[int, ...] = ()
     ) -> None:
-        self._code, self._dtype, self._box = code, operand.dtype, box
-        self._name = code.add_tensor_map(TensorMap(operand.slot, operand.dtype, *layout, box, steps=steps))
+        self._code, self.dtype, self.box = code, operand.dtype, box
+        self.name = code.add_tensor_map(TensorMap(operand.slot, operand.dtype, *layout, box, steps=steps))
 
     def load(self, *origin: Extent) -> Tile:
         """The expression for the box at `origin`, with zeros outside the operand."""
-        return Tile(f"{self._name}.load({self._listed(origin)})", self._dtype, self._box)
+        return Tile(f"{self.name}.load({self.coordinates(origin)})", self.dtype, self.box)
 
     def store(self, values: Tile, *origin: Extent) -> None:
         """Stores the part of the box at `origin` that lies inside the operand."""
-        box = values.to(self._dtype).reshaped(self._box)
-        self._code.write(f"{self._name}.store({self._listed(origin)}, {box})")
+        box = values.to(self.dtype).reshaped(self.box)
+        self._code.write(f"{self.name}.store({self.coordinates(origin)}, {box})")
 
-    def _listed(self, origin: Shape) -> str:
+    def coordinates(self, origin: Shape) -> str:
         return f"[{', '.join(cast(self._code.index(position), INT32).name for position in origin)}]"
 
 
@@ -64,16 +64,16 @@ def input_layout(gemm: GemmProblem) -> TmaLayout | None:
     return _channels_last(gemm.x) if is_plain else None
 
 
-def result_layout(gemm: GemmProblem) -> TmaLayout | None:
-    """The result as [*m_dimensions, N], if TMA can store it."""
-    result = gemm.result
+def result_layout(gemm: GemmProblem, other: Operand | None = None) -> TmaLayout | None:
+    """The result, or another operand of its shape, as [*m_dimensions, N], if TMA can store and load it."""
+    result = other or gemm.result
     if result.dtype not in HALF_TYPES + BYTE_TYPES or gemm.batch != 1 or isinstance(gemm, TransposedConvProblem):
         return None
     if gemm.result_n * result.dtype.itemsize % ALIGNMENT != 0:
         return None  # TMA would write on to the next multiple of 16 bytes
     if len(m_dimensions(gemm)) > 1:
         return _channels_last(result)
-    _, row_stride = gemm.row_strides()
+    row_stride = gemm.row_stride_in(result)
     column_stride = result.strides[1 if isinstance(gemm, ConvProblem) else -1]
     return (
         None if row_stride is None else supported_layout(result, (gemm.m, gemm.result_n), (row_stride, column_stride))

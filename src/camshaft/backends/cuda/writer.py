@@ -146,6 +146,10 @@ class CudaWriter(IndexWriter):
         arguments = [each for each in (pointers, value, mask, options) if each]
         self.write(f"tl.store({', '.join(map(str, arguments))})")
 
+    def laid_out_like(self, column: Tile, accumulator: Tile) -> Tile:
+        """A column with its rows in the same threads as the accumulator's. Plain Triton sees to that by itself."""
+        return column
+
     def prefetch(self, pointers: PointerTile) -> None:
         """Fetches the cache lines into L2."""
         instruction = "prefetch.global.L2 [$1]; mov.u32 $0, 0;"
@@ -201,6 +205,13 @@ class CudaWriter(IndexWriter):
         for dim in dims:
             self.sizes.pop(dim.number, None)
 
+    @property
+    def parameters(self) -> list[str]:
+        """The names of the kernel's parameters, as far as it has been written."""
+        pointers = [*map(pointer_to, self.layer.operands), WORKSPACE, COUNTERS, STATUS, MARK]
+        maps = [f"map{n}" for n in range(len(self._tensor_maps))]
+        return [*map(str, pointers), *(f"size{n}" for n in self.sizes), *maps]
+
     def finish(
         self,
         grid: Extent,
@@ -215,9 +226,7 @@ class CudaWriter(IndexWriter):
             self._read_device_sizes(on_device, grid)
             grid, workspace, counters = (upper_bound(x, set(on_device.dims)) for x in (grid, workspace, counters))
         operands, sizes, maps = self.layer.operands, tuple(self.sizes), tuple(self._tensor_maps)
-        parameters = [*map(pointer_to, operands), WORKSPACE, COUNTERS, STATUS, MARK]
-        names = [*map(str, parameters), *(f"size{n}" for n in sizes), *(f"map{n}" for n in range(len(maps)))]
-        source = "\n".join([f"def kernel({', '.join(names)}):", *self.lines, ""])
+        source = "\n".join([f"def kernel({', '.join(self.parameters)}):", *self.lines, ""])
         # Positions in the workspace and TMA's coordinates may have 32 bits in any kernel.
         narrow = [workspace // WORKSPACE.dtype.itemsize, *(extent for each in maps for extent in each.shape)]
         largest = unproven(self.layer, [*index_width(self.layer).largest_indices, *narrow])

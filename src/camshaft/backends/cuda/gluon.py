@@ -1,0 +1,220 @@
+"""Writes warp-specialised kernels for Hopper in Gluon, the dialect of Triton that leaves the schedule to its user.
+
+Such a kernel has partitions of warps, which run side by side and meet at mbarriers in shared memory. Gluon's own
+functions are named `gl`, `hopper`, `tma` and `mbarrier`. Scalar expressions are written as for any other kernel,
+and their tiles take their register layouts from the accumulators that they meet.
+"""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from camshaft.backends.cuda.index_width import index_width
+from camshaft.backends.cuda.tensor_cores import Math
+from camshaft.backends.cuda.tensor_maps import Descriptor
+from camshaft.backends.cuda.tile import Tile, TileShape, type_name
+from camshaft.backends.cuda.writer import CudaWriter
+from camshaft.backends.tactic import Code
+from camshaft.ir.extents import Extent, Shape, ceil_divide, minimum
+from camshaft.ir.layer import Layer
+from camshaft.ir.primitives import expressions
+from camshaft.ir.scalars import DType, walk
+from camshaft.program.target import Feature, Target
+
+WARPGROUP = 4  # warps
+WGMMA_ROWS = 64
+WIDEST_SWIZZLE = 128  # bytes
+RESERVED_BYTES = 1280  # of a block's shared memory: the barriers, and what the driver keeps
+# By the number of consumers: a thread's registers at launch, and then in a consumer and in the producer.
+# One consumer leaves half of the SM to another thread block.
+REGISTERS = {1: (128, 216, 40), 2: (168, 232, 40), 3: (128, 160, 32)}
+
+
+@dataclass(frozen=True)
+class GluonCode(Code):
+    registers: int = 0  # of each thread at launch, before the partitions share them out
+
+
+@dataclass(frozen=True)
+class SharedTile:
+    """A tile in shared memory, swizzled for TMA and wgmma."""
+
+    name: str
+    dtype: DType
+    shape: TileShape
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def as_matrix(self) -> "SharedTile":
+        """The tile with all dimensions but the last as its rows."""
+        shape = (math.prod(self.shape[:-1]), self.shape[-1])
+        return self if shape == self.shape else SharedTile(f"{self}.reshape({list(shape)})", self.dtype, shape)
+
+    def transposed(self) -> "SharedTile":
+        return SharedTile(f"{self}.permute((1, 0))", self.dtype, self.shape[::-1])
+
+
+def suits_gluon(layer: Layer) -> bool:
+    """Whether its indices fit TMA's 32 bits, and it checks none, since that store would have no layout."""
+    has_checks = any(node.op == "checked" for node in walk(*expressions(layer.op)))
+    return not has_checks and not index_width(layer).is_64_bit
+
+
+def shared_layout(dtype: DType, shape: TileShape) -> str:
+    swizzle = min(shape[-1] * dtype.itemsize, WIDEST_SWIZZLE)
+    return f"NVMMASharedLayout({swizzle if swizzle >= 32 else 0}, {8 * dtype.itemsize}, {len(shape)})"
+
+
+def mma_layout(columns: int, arithmetic: Math) -> str:
+    """The register layout of a warpgroup's accumulator."""
+    return f"gl.NVMMADistributedLayout([3, 0], [{WARPGROUP}, 1], [16, {columns}, {32 // arithmetic.itemsize}])"
+
+
+class GluonWriter(CudaWriter):
+    """Shared memory is allocated first. Then come the consumers, each a warpgroup, and the producer, one warp."""
+
+    def __init__(self, layer: Layer, target: Target) -> None:
+        super().__init__(layer, target)
+        self.use(Feature.TENSOR_CORES)
+        self._shared: list[str] = []
+        self._partitions: dict[str, list[str]] = {}
+
+    def allocate(self, hint: str, arguments: str) -> str:
+        self._shared.append(name := self.fresh(hint))
+        self.write(f"{name} = gl.allocate_shared_memory({arguments})")
+        return name
+
+    @contextlib.contextmanager
+    def partition(self, role: str) -> Iterator[None]:
+        with self.apart() as lines:
+            yield
+        self._partitions[self.fresh(role)] = lines
+
+    def own_tiles(self, tiles: Extent, blocks: int) -> tuple[Extent, Extent]:
+        """This block's first tile and its count of them, when a persistent kernel's `blocks` take them in turn."""
+        first = self.program_id(minimum(tiles, blocks))
+        return first, self.position(self.index(ceil_divide(tiles - first, blocks)), tiles + 1)
+
+    def laid_out_like(self, column: Tile, accumulator: Tile) -> Tile:
+        return Tile(f"gl.convert_layout({column}, {accumulator}.type.layout)", column.dtype, column.shape)
+
+    def as_left_operand(self, tile: Tile, accumulator: Tile, arithmetic: Math) -> Tile:
+        """An accumulator's values as the left operand of a wgmma into another. They stay in their registers."""
+        layout = f"gl.DotOperandLayout(0, {mma_layout(accumulator.shape[1], arithmetic)}, {4 // arithmetic.itemsize})"
+        return self.variable(Tile(f"gl.convert_layout({tile}, {layout})", tile.dtype, tile.shape))
+
+    def accumulator(self, rows: int, columns: int, arithmetic: Math, hint: str = "acc") -> Tile:
+        dtype = arithmetic.accumulator_type
+        zeros = f"gl.zeros([{rows}, {columns}], {type_name(dtype)}, {mma_layout(columns, arithmetic)})"
+        return self.variable(Tile(zeros, dtype, (rows, columns)), hint)
+
+    def wgmma(self, a: SharedTile | Tile, b: SharedTile, accumulator: Tile, accumulates: bool = True) -> None:
+        """Starts `accumulator += a @ b`. Until `wgmma_wait` has seen it end, none of the three may be touched."""
+        options = "is_async=True" + ", use_acc=False" * (not accumulates)
+        self.write(f"{accumulator} = hopper.warpgroup_mma({a}, {b}, {accumulator}, {options})")
+
+    def wgmma_wait(self, tiles: Sequence[Tile], pending: int = 0) -> None:
+        """Waits for all wgmmas but the last `pending`. The tiles are those in registers that they use."""
+        names = ", ".join(map(str, tiles))
+        self.write(f"{names} = hopper.warpgroup_mma_wait({pending}, deps=[{names}])")
+
+    def load_async(
+        self, descriptor: Descriptor, origin: Shape, tile: SharedTile, barrier: str, when: Tile | None = None
+    ) -> None:
+        """Starts a TMA load, whose bytes count towards what the barrier expects."""
+        arguments = f"{descriptor.name}, {descriptor.coordinates(origin)}, {barrier}, {tile}{_predicate(when)}"
+        self.write(f"tma_load({arguments})")
+
+    def store_async(self, descriptor: Descriptor, origin: Shape, tile: SharedTile, values: Tile) -> None:
+        """Puts the values into the tile, and starts its TMA store."""
+        self.write(f"{tile.as_matrix()}.store({values.to(tile.dtype)})")
+        self.write("hopper.fence_async_shared()")
+        self.write(f"tma_store({descriptor.name}, {descriptor.coordinates(origin)}, {tile})")
+
+    def store_wait(self) -> None:
+        """Waits until the TMA stores have read their tiles."""
+        self.write("tma.store_wait(0)")
+
+    def finish_partitions(self, grid: Extent) -> GluonCode:
+        consumers = len(self._partitions) - 1
+        at_launch, of_consumer, of_producer = REGISTERS[consumers]
+        arguments = ", ".join([*self.parameters, *self._shared])
+        calls = ", ".join(f"({name}, ({arguments}))" for name in self._partitions)
+        # The first partition runs in the kernel's own warps, with the registers that the others leave.
+        warps, registers = [WARPGROUP] * (consumers - 1) + [1], [of_consumer] * (consumers - 1) + [of_producer]
+        self.write("hopper.fence_async_shared()")
+        self.write(f"gl.warp_specialize([{calls}], {warps}, {registers})")
+        code = self.finish(grid, WARPGROUP)
+        functions = [f"def {name}({arguments}):\n" + "\n".join(lines) for name, lines in self._partitions.items()]
+        code = dataclasses.replace(code, source="\n".join([*functions, code.source]))
+        return GluonCode(**vars(code), registers=at_launch)
+
+
+class SharedTiles:
+    """An array of tiles in shared memory, each for one box of a descriptor."""
+
+    def __init__(self, code: GluonWriter, hint: str, count: int, descriptor: Descriptor) -> None:
+        dtype, shape = descriptor.dtype, descriptor.box
+        self._code, self._dtype, self._shape = code, dtype, shape
+        self._name = code.allocate(hint, f"{type_name(dtype)}, {[count, *shape]}, gl.{shared_layout(dtype, shape)}")
+
+    def __getitem__(self, number: Extent) -> SharedTile:
+        return SharedTile(f"{self._name}.index({self._code.index(number)})", self._dtype, self._shape)
+
+
+class Barriers:
+    """An array of mbarriers. A phase of one ends with its last arrival, once the bytes that it expects have come."""
+
+    def __init__(self, code: GluonWriter, hint: str, count: int, arrivals: int = 1) -> None:
+        self._code, self._name = code, code.allocate(hint, f"tl.int64, [{count}, 1], mbarrier.MBarrierLayout()")
+        for number in range(count):
+            code.write(f"mbarrier.init({self[number]}, {arrivals})")
+
+    def __getitem__(self, number: Extent) -> str:
+        return f"{self._name}.index({self._code.index(number)})"
+
+    def wait(self, number: Extent, phases: Extent) -> None:
+        """Waits until so many phases have ended. Only the parity is seen, so all but the last must have ended."""
+        self._code.write(f"mbarrier.wait({self[number]}, {self._code.index(phases + 1)} & 1)")
+
+    def arrive(self, number: Extent, when: Tile | None = None) -> None:
+        self._code.write(f"mbarrier.arrive({self[number]}{_predicate(when)})")
+
+    def expect(self, number: Extent, tiles: Sequence[SharedTile], when: Tile | None = None) -> str:
+        """Arrives, and has the phase wait for loads of these tiles. Returns the barrier, which the loads name."""
+        self._code.write(f"mbarrier.expect({self[number]}, {sum(tile.bytes for tile in tiles)}{_predicate(when)})")
+        return self[number]
+
+
+class Pipeline:
+    """The barriers of a ring of stages, which the producer fills and `readers` consumers empty in the same order."""
+
+    def __init__(self, code: GluonWriter, stages: int, readers: int) -> None:
+        self._stages = stages
+        self._full, self._empty = Barriers(code, "full", stages), Barriers(code, "empty", stages, readers)
+
+    def stage(self, iteration: Extent) -> Extent:
+        return iteration % self._stages
+
+    def acquire(self, iteration: Extent, tiles: Sequence[SharedTile], when: Tile | None = None) -> str:
+        """The producer waits for the stage to be empty. Returns the barrier for its loads of these tiles."""
+        self._empty.wait(self.stage(iteration), iteration // self._stages)
+        return self._full.expect(self.stage(iteration), tiles, when)
+
+    def wait(self, iteration: Extent) -> None:
+        """A consumer waits for the stage to be full."""
+        self._full.wait(self.stage(iteration), iteration // self._stages + 1)
+
+    def release(self, iteration: Extent, when: Tile | None = None) -> None:
+        self._empty.arrive(self.stage(iteration), when)
+
+
+def _predicate(when: Tile | None) -> str:
+    return f", pred={when}" if when else ""

@@ -1,0 +1,110 @@
+"""Each schedule of Hopper's warp-specialised kernels, with several tiles for a block and sizes that none divides."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from support.models import agrees, model, noise, weights
+from support.tactics import forcing
+
+from camshaft.backends.cuda import attention_offers, ws_gemm_offers
+from camshaft.backends.cuda.ws_gemm_offers import CONFIGS, Config
+from camshaft.program.target import Feature
+from camshaft.runtime.devices import open_device
+
+PING_PONG, COOPERATIVE = Config(64, (64, 32), 2, is_ping_pong=True), Config(64, (64,), 3)
+SWAPPED, SINGLE = Config(128, (64,), 2, is_ping_pong=True, swap_ab=True), Config(64, (64,), 1, blocks_per_sm=2)
+
+
+@pytest.fixture
+def hopper(any_gpu):
+    if not open_device(any_gpu).target.has(Feature.TMA):
+        pytest.skip("this GPU has no TMA")
+    return any_gpu
+
+
+def halves(**arrays):
+    return {name: x.astype("f2") for name, x in arrays.items()}
+
+
+def run_gemm(config, proto, feeds, device, monkeypatch, kind="MatMul", tolerance=4e-3):
+    def choose(layer, context):
+        (tactic,) = ws_gemm_offers.offer(layer, context)
+        return dataclasses.replace(tactic, blocks=2, num_stages=3)
+
+    monkeypatch.setattr(ws_gemm_offers, "CONFIGS", [config])
+    with forcing(kind, choose):
+        layers = agrees(proto, *feeds, device=device, tolerance=tolerance).report.layers
+    assert any(layer.tactic.startswith("WarpSpecializedGemm") for layer in layers)
+
+
+def with_residual(rows, depth, columns):
+    feed = halves(x=noise(rows, depth), r=noise(rows, columns))
+    constants = halves(w=noise(depth, columns, scale=depth**-0.5), b=noise(columns))
+    return model("m = MatMul(x, w) a = Add(m, b) t = Tanh(a) y = Add(t, r)", feed, **constants), [feed]
+
+
+@pytest.mark.parametrize("config", CONFIGS, ids=str)
+@pytest.mark.parametrize("any_gpu", ["gpu"], indirect=True)
+def test_each_configuration(config, hopper, monkeypatch):
+    run_gemm(config, *with_residual(1301, 264, 328), hopper, monkeypatch)
+
+
+@pytest.mark.parametrize("config", [PING_PONG, COOPERATIVE, SWAPPED, SINGLE], ids=str)
+@pytest.mark.parametrize("depth", [24, 264])
+def test_a_residual_comes_through_tma(config, depth, hopper, monkeypatch):
+    run_gemm(config, *with_residual(301, depth, 136), hopper, monkeypatch)
+
+
+@pytest.mark.parametrize("config", [PING_PONG, COOPERATIVE, SWAPPED], ids=str)
+@pytest.mark.parametrize("stride", [1, 2])
+def test_convolutions_of_open_sizes(config, stride, hopper, monkeypatch):
+    body = f"""t = Transpose<perm=[0,3,1,2]>(x) c = Conv<pads=[1,1,1,1], strides={[stride] * 2}>(t, w)
+        r = Relu(c) y = Transpose<perm=[0,2,3,1]>(r)"""
+    feeds = [halves(x=noise(2, 13, 11, 56)), halves(x=noise(1, 3, 5, 56))]
+    proto = model(body, feeds[0], **halves(w=weights(72, 56, 3, 3)))
+    for axis in range(3):
+        proto.graph.input[0].type.tensor_type.shape.dim[axis].dim_param = f"size{axis}"
+    run_gemm(config, proto, feeds, hopper, monkeypatch, "Conv")
+
+
+@pytest.mark.parametrize("config", [PING_PONG, SWAPPED], ids=str)
+def test_a_gate(config, hopper, monkeypatch):
+    feed = halves(x=noise(301, 72))
+    body = "m = MatMul(x, w) a, b = Split<axis=-1, num_outputs=2>(m) y = Mul(a, b)"
+    run_gemm(config, model(body, feed, **halves(w=noise(72, 208, scale=0.1))), [feed], hopper, monkeypatch)
+
+
+@pytest.mark.parametrize("config", [COOPERATIVE, SWAPPED], ids=str)
+@pytest.mark.parametrize("dtype", ["i1", "u1"])
+def test_int8_is_exact(config, dtype, hopper, monkeypatch):
+    body = """a = DequantizeLinear(x, step) w = DequantizeLinear(steps, step) m = MatMul(a, w)
+        y = QuantizeLinear(m, large, zero)"""
+    feed, steps = {"x": noise(301, 272, scale=50).astype("i4").astype(dtype)}, noise(272, 80, scale=30).astype("i1")
+    proto = model(body, feed, steps=steps, step=np.float32(2**-5), large=np.float32(2), zero=np.int8(0))
+    run_gemm(config, proto, [feed], hopper, monkeypatch, tolerance=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("head", "keys", "options"),
+    [
+        (40, 301, {"consumers": 3, "ping_pong": True}),
+        (64, 256, {"consumers": 2, "ping_pong": False}),
+        (72, 129, {"consumers": 2, "ping_pong": True, "split_head": False}),
+    ],
+)
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_attention(head, keys, options, is_masked, hopper):
+    def choose(layer, context):
+        tactic = attention_offers.offer_warp_specialized(layer, context)[0]
+        return dataclasses.replace(tactic, **options, blocks=2, num_stages=2)
+
+    feed = halves(q=noise(1, 3, 200, head), k=noise(1, 3, keys, head, seed=1), v=noise(1, 3, keys, head, seed=2))
+    tail = "p = Softmax(b)"
+    if is_masked:  # some rows see no key
+        feed["mask"] = np.where(np.arange(200)[:, None] % 7 > np.arange(keys) % 5, 0, -np.inf).astype("f2")
+        tail = "c = Add(b, mask) s = Softmax(c) n = IsNaN(s) p = Where(n, zero, s)"
+    body = f"t = Transpose<perm=[0,1,3,2]>(k) a = MatMul(q, t) b = Mul(a, scale) {tail} y = MatMul(p, v)"
+    with forcing("Attention", choose):
+        engine = agrees(model(body, feed, scale=np.float16(0.125), zero=np.float16(0)), feed, device=hopper)
+    assert engine.report.layers[-1].tactic.startswith("WarpSpecializedAttention")
