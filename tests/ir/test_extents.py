@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from camshaft.ir import extents
 from camshaft.ir.extents import SymbolicDim, at_most, bounds, divisor, evaluate, maximum, minimum, substitute
+from camshaft.ir.extremes import upper_bound
 from camshaft.ir.indexing import affine, axes, axis, dense_strides, dot, flatten, unflatten
 
 N, T = SymbolicDim(0).value, SymbolicDim(1, 1, 512).value
@@ -63,3 +64,10 @@ def test_a_slice_to_the_largest_integer_is_the_whole():
 def test_an_extent_survives_a_trip_to_a_worker():
     extent = (N + 3) // 4 * T
     assert {extent: 1}[pickle.loads(pickle.dumps(extent))] == 1
+
+
+def test_the_upper_bound_of_a_quotient_keeps_the_other_dimensions():
+    """The dividend's interval includes negative values. The bound was once that of all dimensions, N's too."""
+    grid = (N * (maximum(T, 100) - T) + 3) // 4
+    bound = upper_bound(grid, {extents.as_atom(T)})
+    assert max(evaluate(grid, {0: 2, 1: t}) for t in range(1, 513)) <= evaluate(bound, {0: 2}) <= 256

@@ -38,7 +38,8 @@ def _atom_extreme(atom: Atom, dims: Set[SymbolicDim], is_upper: bool) -> Extent:
     if isinstance(atom, Compound) and atom.op != "floordiv":
         combine = maximum if atom.op == "max" or (atom.op == "broadcast" and is_upper) else minimum
         return combine(*(_extreme(arg, dims, is_upper) for arg in atom.args))
-    if isinstance(atom, Compound) and bounds(atom.args[0])[0] >= 0:
+    if isinstance(atom, Compound):
         dividend, divisor = atom.args
-        return _extreme(dividend, dims, is_upper) // maximum(_extreme(divisor, dims, not is_upper), 1)
+        if isinstance(divisor, int) or bounds(dividend)[0] >= 0:  # a negative quotient would rise with its divisor
+            return _extreme(dividend, dims, is_upper) // maximum(_extreme(divisor, dims, not is_upper), 1)
     return int(atom.high if is_upper else atom.low)
