@@ -143,8 +143,9 @@ class Benchmark:
         start = call.pointers[0] + self._added_by_kernel(layer, 0) + reach.start
         self.device.fill(start, len(reach), 0xFF)  # NaN, so that an element that is never written shows
         schedule = self.device.schedule([call])
-        schedule.enqueue()
-        self.device.wait()
+        with self.device.exclusive():
+            schedule.enqueue()
+            self.device.wait()
         chunks = [self.device.read(start + at, count) for at, count in _compared_chunks(len(reach))]
         return np.concatenate(chunks).view(layer.result.dtype), packed
 
@@ -161,7 +162,9 @@ class Benchmark:
                 chain = [self._repeated_call(layer, call, packed, largest, n) for n in range(repeats)]
                 schedule = loaded[number] = self.device.schedule(chain, schedule)
                 schedules.append(schedule)
-            for number, seconds in zip(contenders, self.device.seconds(schedules)[1:], strict=True):
+            with self.device.exclusive():
+                measured = self.device.seconds(schedules)[1:]
+            for number, seconds in zip(contenders, measured, strict=True):
                 best[number] = min(best[number], seconds / repeats)
             fastest = min(best.values())
             if round_number:

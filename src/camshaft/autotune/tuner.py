@@ -156,8 +156,7 @@ class Tuner:
             if ready := [tactic for tactic in entered[id(choice)] if tactic in choice.kernels]:
                 reference = choice.reference if choice.reference in choice.kernels else ready[0]
                 first, *candidates = (Candidate(tactic, choice.kernels[tactic]) for tactic in [reference, *ready])
-                with timer.exclusive():
-                    checked[id(choice)] = benchmark.check(choice.placed, candidates, first)
+                checked[id(choice)] = benchmark.check(choice.placed, candidates, first)
 
         self._compile(((c, tactic) for c in choices for tactic in [*entered[id(c)], c.reference]), check)
         self.progress.begin("Timing tactics", len(choices))
@@ -165,8 +164,7 @@ class Tuner:
             if id(choice) not in checked:  # it needed no new kernel
                 check(choice)
             if candidates := checked.get(id(choice)):
-                with timer.exclusive():
-                    trials = benchmark.time(choice.placed, candidates)
+                trials = benchmark.time(choice.placed, candidates)
                 choice.outcomes.update(zip([each.tactic for each in candidates], trials, strict=True))
                 self.timed += len(candidates)
             lasting = [trial for trial in choice.outcomes.values() if trial.rejection != Rejection.COMPILER_CRASHED]

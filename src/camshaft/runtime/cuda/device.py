@@ -87,7 +87,8 @@ class CudaDevice(Device):
     def exclusive(self) -> contextlib.AbstractContextManager[object]:
         from filelock import FileLock
 
-        return FileLock(Path(tempfile.gettempdir(), f"camshaft-{getpass.getuser()}-{self._identity}.lock"))
+        path = Path(tempfile.gettempdir(), f"camshaft-{getpass.getuser()}-{self._identity}.lock")
+        return FileLock(path).acquire(poll_interval=0.002)  # about as long as a round of timing holds it
 
     def check_fits(self, elements: int, element_size: int) -> None:
         if elements * element_size > self._capacity:
