@@ -18,7 +18,7 @@ from camshaft import UnsupportedError
 from camshaft.autotune import tuner
 from camshaft.autotune.shortlist import Breadth, Shortlist, shortlist
 from camshaft.backends import cuda
-from camshaft.backends.cuda import gemm, tma
+from camshaft.backends.cuda import attention_offers, gemm, ws_gemm_offers
 from camshaft.backends.cuda.attention import FlashAttention
 from camshaft.backends.cuda.tensor_cores import Math
 from camshaft.program.known_targets import GPUS
@@ -65,7 +65,7 @@ def forced(monkeypatch, choose):
 
 
 def test_the_cases_cover_every_family():
-    named = ("TmaGemm", "FusedMlp", *(tactic for *_, tactics in CASES.values() for tactic in tactics))
+    named = ("WarpSpecializedGemm", "FusedMlp", *(tactic for *_, tactics in CASES.values() for tactic in tactics))
     for family in cuda.BACKEND.families:
         classes = [name for name in vars(sys.modules[family.__module__]) if name.endswith(named)]
         assert classes, f"no case in family_cases.py has a tactic of {family.__module__}"
@@ -103,13 +103,25 @@ def instruction_of(target, math):
 
 
 @pytest.mark.skipif(not EVERYTHING, reason="set CAMSHAFT_TEST_TARGETS=all")
-@pytest.mark.parametrize(("case", "precision"), [("large convolution", "fp16"), ("large INT8 convolution", "int8")])
-def test_tma_builds_for_hopper(case, precision, monkeypatch):
-    """It is never the first choice without timings."""
-    families = [tma.offer, *(family for family in cuda.BACKEND.families if family is not tma.offer)]
-    monkeypatch.setattr(cuda, "BACKEND", dataclasses.replace(cuda.BACKEND, families=families))
+@pytest.mark.parametrize(
+    ("case", "precision", "tactic"),
+    [
+        ("large convolution", "fp16", "HaloGemm"),
+        ("large INT8 convolution", "int8", "WarpSpecializedGemm"),
+        ("attention in FP16", "fp16", "WarpSpecializedAttention"),
+    ],
+)
+def test_gluon_builds_for_hopper(case, precision, tactic, monkeypatch):
+    """These are never the first choice without timings."""
+
+    def family(layer, context):
+        offered = [*ws_gemm_offers.offer(layer, context), *attention_offers.offer_warp_specialized(layer, context)]
+        return [each for each in offered if str(each).startswith(tactic)][:1]
+
+    monkeypatch.setattr(ws_gemm_offers, "MOST_TIMED", None)
+    monkeypatch.setattr(cuda, "BACKEND", dataclasses.replace(cuda.BACKEND, families=[family, *cuda.BACKEND.families]))
     last = launches(build(CASES[case][0], "auto", target="sm_90", precision=precision))[-1]
-    assert last.tactic.startswith("TmaGemm") and all(each.box for each in last.kernel.maps)
+    assert last.tactic.startswith(tactic) and all(each.box for each in last.kernel.maps)
 
 
 def test_a_family_falls_back_on_its_smallest_tactic_and_not_on_loops(monkeypatch):

@@ -12,8 +12,9 @@ from camshaft.backends.cuda.ws_gemm_offers import CONFIGS, Config
 from camshaft.program.target import Feature
 from camshaft.runtime.devices import open_device
 
-PING_PONG, COOPERATIVE = Config(64, (64, 32), 2, is_ping_pong=True), Config(64, (64,), 3)
-SWAPPED, SINGLE = Config(128, (64,), 2, is_ping_pong=True, swap_ab=True), Config(64, (64,), 1, blocks_per_sm=2)
+PING_PONG, COOPERATIVE = Config(64, (64, 32)), Config(64, (64,), 3, is_cooperative=True)
+SWAPPED, SINGLE = Config(128, (64,), swap_ab=True), Config(64, (32,), 1, k_factor=2)
+HALOS = [Config(128, (32,), has_halo=True), Config(128, (64,), swap_ab=True, has_halo=True)]
 
 
 @pytest.fixture
@@ -27,15 +28,15 @@ def halves(**arrays):
     return {name: x.astype("f2") for name, x in arrays.items()}
 
 
-def run_gemm(config, proto, feeds, device, monkeypatch, kind="MatMul", tolerance=4e-3):
+def run_gemm(config, proto, feeds, device, monkeypatch, tolerance=4e-3):
     def choose(layer, context):
         (tactic,) = ws_gemm_offers.offer(layer, context)
-        return dataclasses.replace(tactic, blocks=2, num_stages=3)
+        return dataclasses.replace(tactic, blocks=2, num_stages=3, prefetch=True)
 
     monkeypatch.setattr(ws_gemm_offers, "CONFIGS", [config])
-    with forcing(kind, choose):
+    with forcing(("MatMul", "Conv"), choose):
         layers = agrees(proto, *feeds, device=device, tolerance=tolerance).report.layers
-    assert any(layer.tactic.startswith("WarpSpecializedGemm") for layer in layers)
+    assert any(layer.tactic.startswith(("WarpSpecializedGemm", "HaloGemm")) for layer in layers)
 
 
 def with_residual(rows, depth, columns):
@@ -44,28 +45,53 @@ def with_residual(rows, depth, columns):
     return model("m = MatMul(x, w) a = Add(m, b) t = Tanh(a) y = Add(t, r)", feed, **constants), [feed]
 
 
+def convolution(shape, filters, attributes, operator="Conv", tail="Relu(c)", kernel=3):
+    """With channels last at both ends, so that TMA can take it."""
+    rank, feed = len(shape) - 2, halves(x=noise(*shape))
+    body = f"""t = Transpose<perm={[0, rank + 1, *range(1, rank + 1)]}>(x) c = {operator}<{attributes}>(t, w)
+        r = {tail} y = Transpose<perm={[0, *range(2, rank + 2), 1]}>(r)"""
+    channels = (filters, shape[-1]) if operator == "Conv" else (shape[-1], filters)
+    return model(body, feed, **halves(w=weights(*channels, *[kernel] * rank))), [feed]
+
+
 @pytest.mark.parametrize("config", CONFIGS, ids=str)
 @pytest.mark.parametrize("any_gpu", ["gpu"], indirect=True)
 def test_each_configuration(config, hopper, monkeypatch):
-    run_gemm(config, *with_residual(1301, 264, 328), hopper, monkeypatch)
+    run_gemm(config, *convolution((3, 21, 19, 128), 128, "pads=[1,1,1,1]", tail="Add(c, t)"), hopper, monkeypatch)
 
 
-@pytest.mark.parametrize("config", [PING_PONG, COOPERATIVE, SWAPPED, SINGLE], ids=str)
-@pytest.mark.parametrize("depth", [24, 264])
+@pytest.mark.parametrize(
+    ("config", "depth"), [(PING_PONG, 24), (PING_PONG, 264), (COOPERATIVE, 264), (SWAPPED, 72), (SINGLE, 512)], ids=str
+)
 def test_a_residual_comes_through_tma(config, depth, hopper, monkeypatch):
     run_gemm(config, *with_residual(301, depth, 136), hopper, monkeypatch)
 
 
-@pytest.mark.parametrize("config", [PING_PONG, COOPERATIVE, SWAPPED], ids=str)
-@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize(
+    ("config", "stride"), [(PING_PONG, 2), (COOPERATIVE, 1), (SWAPPED, 2), *((each, 1) for each in HALOS)], ids=str
+)
 def test_convolutions_of_open_sizes(config, stride, hopper, monkeypatch):
-    body = f"""t = Transpose<perm=[0,3,1,2]>(x) c = Conv<pads=[1,1,1,1], strides={[stride] * 2}>(t, w)
-        r = Relu(c) y = Transpose<perm=[0,2,3,1]>(r)"""
-    feeds = [halves(x=noise(2, 13, 11, 56)), halves(x=noise(1, 3, 5, 56))]
-    proto = model(body, feeds[0], **halves(w=weights(72, 56, 3, 3)))
+    proto, feeds = convolution((2, 13, 11, 120), 72, f"pads=[1,1,1,1], strides={[stride] * 2}")
     for axis in range(3):
         proto.graph.input[0].type.tensor_type.shape.dim[axis].dim_param = f"size{axis}"
-    run_gemm(config, proto, feeds, hopper, monkeypatch, "Conv")
+    run_gemm(config, proto, [*feeds, halves(x=noise(1, 3, 5, 120))], hopper, monkeypatch)
+
+
+@pytest.mark.parametrize("config", HALOS, ids=str)
+def test_a_halo_in_three_dimensions(config, hopper, monkeypatch):
+    case = convolution((2, 3, 9, 10, 32), 32, "pads=[1,2,0,1,0,2]", tail="Add(c, t)")
+    run_gemm(config, *case, hopper, monkeypatch)
+
+
+@pytest.mark.parametrize("config", [PING_PONG, SWAPPED], ids=str)
+@pytest.mark.parametrize("result", ["34 channels", "transposed", "FP32"])
+def test_results_that_tma_cannot_store(config, result, hopper, monkeypatch):
+    case = {
+        "34 channels": convolution((2, 13, 11, 64), 34, "pads=[1,1,1,1]"),
+        "transposed": convolution((2, 7, 9, 64), 40, "strides=[2,2], pads=[1,0,0,1]", "ConvTranspose"),
+        "FP32": convolution((2, 13, 11, 64), 40, "pads=[0,0,0,0]", tail="Cast<to=1>(c)", kernel=1),
+    }[result]
+    run_gemm(config, *case, hopper, monkeypatch)
 
 
 @pytest.mark.parametrize("config", [PING_PONG, SWAPPED], ids=str)

@@ -13,7 +13,6 @@ from support.requirements import needs_triton
 import camshaft
 from camshaft.autotune import tuner
 from camshaft.autotune.shortlist import Shortlist
-from camshaft.backends.cuda import tma
 from camshaft.cli import main
 from camshaft.compiler.compile import compile
 from camshaft.frontends import read_model
@@ -120,7 +119,7 @@ def test_the_flag(tmp_path, capsys):
         ("1x1", "fp16", "neon-fp16", "half_gemm"),
         ("1x1", "bf16", "avx512bf16", "half_gemm"),
         *itertools.product(["3x3"], ["int8", "bf16"], ["amx"], ["amx"]),
-        *itertools.product(["3x3"], ["int8", "bf16"], ["sm_90"], ["tma"]),
+        *itertools.product(["3x3"], ["int8", "bf16"], ["sm_90"], ["ws_gemm"]),
         ("3x3", "int8", "sm_80", "gemm"),
     ],
 )
@@ -138,7 +137,6 @@ def test_the_first_tactic_of_each_family_compiles(name, precision, target, famil
         return Shortlist([tactic], tactic)
 
     monkeypatch.setattr(tuner, "shortlist", first_of_a_family)
-    monkeypatch.setattr(tma, "MIN_OUTPUTS_PER_SM", 0)
     proto, number = (quantized_cases.CASES if precision == "int8" else CASES)[name][0], 0
     while number < max(offered):
         kernels = build(proto, "auto", target=target, precision=precision).program.body.kernels()

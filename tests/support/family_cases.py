@@ -92,3 +92,14 @@ case(
     "gate", FLOATS, ["Gemm"], "m = MatMul(x, w) a, b = Split<axis=-1, num_outputs=2>(m) y = Mul(a, b)",
     {"x": noise(300, 72)}, w=weights(72, 208),
 )  # fmt: skip
+
+
+case(
+    "attention in FP16", ["fp16"], ["FlashAttention"],
+    "t = Transpose<perm=[0,2,1]>(k) a = MatMul(q, t) p = Softmax(a) y = MatMul(p, k)",
+    {name: noise(2, 300, 40, scale=0.3, seed=ord(name)).astype("f2") for name in "qk"},
+)  # fmt: skip
+case(
+    "transpose", ["fp32"], ["TiledTranspose"], "t = Transpose<perm=[0,3,1,2]>(x) y = Sigmoid(t)",
+    {"x": noise(3, 61, 47, 40)},
+)  # fmt: skip

@@ -169,3 +169,9 @@ def recurrent(name, op, gates, hidden, attributes, outputs):
 recurrent("lstm", "LSTM", 4, 37, 'direction="bidirectional"', "y, last, memory")
 recurrent("gru", "GRU", 3, 20, 'direction="reverse"', "y, last")
 recurrent("gru reset after", "GRU", 3, 70, "linear_before_reset=1", "y, last")
+
+
+case(
+    "transposing map", "t = Transpose<perm=[0,3,1,2]>(x) y = Mul(t, gain)", {"x": [2, "s5", 7, 41]}, also=[(1,)],
+    gain=noise(41, 1, 1),
+)  # fmt: skip

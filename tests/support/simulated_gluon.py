@@ -76,6 +76,10 @@ def _allocate(dtype, shape, layout):
     return Shared(dtype, data)
 
 
+def _joined(tiles, first, count, shape, layout):
+    return Shared(tiles.dtype, tiles.data[first : first + count].reshape(shape))
+
+
 def _init(barrier, arrivals):
     barrier.data[0] = Barrier(arrivals)
 
@@ -181,11 +185,12 @@ NAMES = {
         warp_specialize=_warp_specialize,
         zeros=lambda shape, dtype, layout: tl.full(shape, 0, dtype),
         convert_layout=lambda tile, layout: tile,
-        **dict.fromkeys(["NVMMASharedLayout", "NVMMADistributedLayout", "DotOperandLayout"], _nothing),
+        **dict.fromkeys(["NVMMASharedLayout", "NVMMADistributedLayout", "DotOperandLayout", "BlockedLayout"], _nothing),
     ),
     "hopper": SimpleNamespace(warpgroup_mma=_mma, warpgroup_mma_wait=_mma_wait, fence_async_shared=_nothing),
     "mbarrier": SimpleNamespace(MBarrierLayout=_nothing, init=_init, arrive=_arrive, expect=_expect, wait=_wait),
     "tma": SimpleNamespace(store_wait=_store_wait),
+    "joined": _joined,
     "tma_load": _load,
     "tma_store": _store,
 }

@@ -7,7 +7,7 @@ from unittest import mock
 from camshaft.autotune import tuner
 from camshaft.autotune.shortlist import Shortlist, shortlist
 from camshaft.backends.cpu import winograd_offer
-from camshaft.backends.cuda import tma
+from camshaft.backends.cuda import transpose
 from camshaft.passes.rewrites import stem
 
 TRIED = int(os.environ.get("CAMSHAFT_TEST_TACTICS", "2"))  # of each family, spread from its first to its last
@@ -34,7 +34,7 @@ def each_tactic(monkeypatch):
         return Shortlist([tactic], tactic)
 
     monkeypatch.setattr(tuner, "shortlist", forced)
-    monkeypatch.setattr(tma, "MIN_OUTPUTS_PER_SM", 0)
+    monkeypatch.setattr(transpose, "FEWEST_ELEMENTS_PER_SM", 0)
     monkeypatch.setattr(stem, "FEWEST_FLOAT_PIXELS", 0)
     monkeypatch.setattr(winograd_offer, "FEWEST_STRIDED_PIXELS", 0)
     for iteration in itertools.count():

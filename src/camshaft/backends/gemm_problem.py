@@ -92,6 +92,9 @@ class GemmProblem(ABC):
         atom = as_atom(row)
         return slope(operand.address(self.output_index(unflatten(row, self.m_shape), 0, 0)), atom) if atom else None
 
+    def column_stride_in(self, operand: Operand) -> Extent:
+        return operand.strides[1 if self.filter_shape else -1]
+
     @abstractmethod
     def input_index(self, row: Shape, batch: Extent, tap: Shape) -> Shape:
         """The index in `x` of a row's first element under a tap."""

@@ -13,8 +13,8 @@ from camshaft.backends.cuda import (
     mlp,
     rnn,
     scatter,
-    tma,
     topk,
+    transpose,
     ws_gemm_offers,
 )
 from camshaft.backends.cuda.linear_parts import STRIP_WIDTH
@@ -54,11 +54,11 @@ def _groups(target: Target) -> tuple[Proposal, ...]:
 
 BACKEND = Backend(
     families=[
-        *(family.offer for family in (gemv, linear_gemm, gemm, tma, ws_gemm_offers, flash_decoding, attention_offers)),
+        *(family.offer for family in (gemv, linear_gemm, gemm, ws_gemm_offers, flash_decoding, attention_offers)),
         attention_offers.offer_tma,
         attention_offers.offer_warp_specialized,
         attention_offers.offer_reference,
-        *(family.offer for family in (mlp, rnn, topk, compact, scatter, loops)),
+        *(family.offer for family in (mlp, rnn, topk, compact, scatter, transpose, loops)),
     ],
     compile=compiler.compile_kernel,
     compiler_version=compiler.version,

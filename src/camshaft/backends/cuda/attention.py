@@ -71,7 +71,6 @@ class AttentionGenerator:
             self._loop_over_range(softmax, queries, self.op.key_range)
         else:
             self._loop_over_all(softmax, queries)
-        code.pdl_trigger()
         self._store(softmax)
         return code.finish(product(self.grid), tactic.num_warps, tactic.num_stages)
 

@@ -1,7 +1,6 @@
 """The FlashAttention tactics that are worth timing for a layer."""
 
 import dataclasses
-import itertools
 
 from camshaft.backends.cuda import flash_decoding
 from camshaft.backends.cuda.attention import FlashAttention
@@ -81,19 +80,17 @@ def offer_warp_specialized(layer: Layer, context: TacticContext) -> list[Tactic]
     is_whole = result.dtype.itemsize <= 2 and result.shape[-1] * result.dtype.itemsize % ALIGNMENT == 0
     if not (is_whole and tma_layout(op.queries, False) and tma_layout(result, False)):
         return []
-    arithmetic, can_split = Math.of(op.values.dtype, target), _can_split(op)
+    arithmetic, split_head = Math.of(op.values.dtype, target), _can_split(op)
+    keys, values = (sum(part.width for part in head_parts(x.shape[-1], split_head)) for x in (op.queries, op.values))
     tactics: list[Tactic] = []
-    for split_head, consumers, ping_pong in itertools.product([can_split, False], [3, 2], [True, False]):
-        keys, values = (
-            sum(part.width for part in head_parts(x.shape[-1], split_head)) for x in (op.queries, op.values)
-        )
+    for consumers, ping_pong in (3, True), (2, True), (2, False):
         room = target.shared_bytes - RESERVED_BYTES - 2 * consumers * WGMMA_ROWS * (QUERY_STAGES * keys + values)
         stages = min(room // (2 * 128 * (keys + values)), 4)
-        if stages >= 2 and (consumers == 2 or values <= 80):  # three consumers have fewer registers
+        if stages >= 2 and (consumers == 2 or values <= 64):  # three consumers have fewer registers
             tactics.append(
                 WarpSpecializedAttention(consumers, 128, stages, target.units, arithmetic, split_head, ping_pong)
             )
-    return list(dict.fromkeys(tactics))
+    return tactics
 
 
 def _can_split(op: Attention[Operand]) -> bool:

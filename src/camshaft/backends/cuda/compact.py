@@ -29,7 +29,7 @@ class ScanCompact(Tactic):
         *rows, length = result.shape
         row = code.coordinates(code.program_id(product(rows)), rows)
         start = pointer_to(result) + code.index(result.address((*row, 0)))
-        code.pdl_wait()
+        code.pdl_wait(triggers=False)
         found = code.variable(full((), 0, INT32), "found")
         with code.loop(ceil_divide(length, self.block)) as tile:
             candidate = code.arange(tile * self.block, self.block, length, masked=True)

@@ -131,7 +131,7 @@ def _gluon_kernel(source: str) -> Any:
     names = {"tl": tl, "gl": gluon.language, "hopper": hopper, "mbarrier": hopper.mbarrier, "tma": tma}
     names["tma_load"] = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # as Triton 3.6 calls it
     names["tma_store"] = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
-    functions = define(source, **names)
+    functions = define(source, **names, joined=gluon.language._core.builtin(_joined))
     scope = functions["kernel"].__globals__
     scope |= {name: gluon.jit(function) for name, function in functions.items()}
     return scope["kernel"]
@@ -170,3 +170,15 @@ def _triton_settings(assembler: Assembler) -> Iterator[None]:
         knobs.compilation.disable_line_info = True
         knobs.nvidia.ptxas = knobs.nvidia.ptxas_blackwell = assembler.path
         yield
+
+
+def _joined(tiles: Any, first: Any, count: Any, shape: Any, layout: Any, _semantic: Any = None) -> Any:
+    """Gluon's view of `count` neighbouring tiles of an array as one.
+
+    Triton 3.6 cannot slice an array there, and later releases do not let a view outgrow what it is taken from.
+    """
+    if hasattr(tiles, "reinterpret"):
+        return tiles.slice(first, count, _semantic=_semantic).reinterpret(
+            tiles.dtype, shape, layout, _semantic=_semantic
+        )
+    return tiles.index(first, _semantic=_semantic)._reinterpret(tiles.dtype, shape, layout, _semantic=_semantic)

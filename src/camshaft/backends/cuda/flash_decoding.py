@@ -54,7 +54,7 @@ class _Generator(AttentionGenerator):
         code.pdl_trigger()  # the next GEMV fetches its weights meanwhile
         for operand, transposed in (self.op.keys, True), (self.op.values, False):
             self._prefetch(operand, first * tactic.block_n, transposed)
-        code.pdl_wait()
+        code.pdl_wait(triggers=False)
         with code.block(f"if {code.index(self.split)} < {used}"):
             queries, softmax = self._load_queries(), self._new_softmax()
             with code.loop(minimum(share, key_blocks - first)) as iteration:

@@ -21,6 +21,7 @@ from camshaft.backends.cuda.tile import (
     where,
     zeros,
 )
+from camshaft.backends.cuda.tma_tiling import as_tma_gemm
 from camshaft.backends.cuda.writer import BYPASS_L1, CACHE_LINE_BYTES, COUNTERS, WORKSPACE, CudaWriter, pointer_to
 from camshaft.backends.gemm_problem import GemmProblem, as_gemm, gemm_of
 from camshaft.backends.tactic import Code, Tactic, TacticContext, ranked
@@ -31,6 +32,8 @@ from camshaft.ir.scalars import INT8, INT32, TRUE, Scalar, within
 from camshaft.program.target import Feature, Target
 
 MAX_PREFETCHED_LINES = 2048
+LARGE_LAYER = 8192  # outputs for each SM, from which these tactics seldom beat those that use TMA
+SMALL_TILE = 1024  # outputs for each warp
 MAX_SPLIT_K_OUTPUTS = 1 << 23  # each split keeps a partial sum of 4 bytes for every output
 
 
@@ -87,11 +90,12 @@ class _Generator:
         tactic, code = self.tactic, self.code
         if tactic.prefetch:
             self._prefetch_weights()
+        self._read_ahead(constants=True)
         code.pdl_wait()
+        self._read_ahead(constants=False)
         accumulator = self._main_loop()
         if self.gemm.blocks:
             self._resum_blocks(accumulator, *self.gemm.blocks)
-        code.pdl_trigger()
         if tactic.split_k == 1:
             self._store(accumulator)
             return code.finish(self.tiles, tactic.num_warps, tactic.num_stages)
@@ -100,6 +104,13 @@ class _Generator:
         grid = self.tiles * tactic.split_k
         workspace = grid * math.prod(accumulator.shape) * accumulator.dtype.itemsize
         return code.finish(grid, tactic.num_warps, tactic.num_stages, workspace, counters=self.tiles)
+
+    def _read_ahead(self, constants: bool) -> None:
+        """Starts the epilogue's loads ahead of the main loop, if the tile is small enough to leave them registers."""
+        tactic, gemm, row = self.tactic, self.gemm, unflatten(self.rows, self.gemm.m_shape)
+        if tactic.block_m * tactic.block_n <= SMALL_TILE * tactic.num_warps:
+            with self.code.guarded(gemm.output_guard(row, self.batch)):
+                self.code.read_ahead(gemm.epilogue, gemm.output_element(row, self.batch, self.columns)[0], constants)
 
     def _resum_blocks(self, accumulator: Tile, inputs: int, outputs: int) -> None:
         """A NaN may have come through the zeros around the weights' blocks. Each block is then summed alone."""
@@ -245,7 +256,9 @@ def offer(layer: Layer, context: TacticContext) -> list[Tactic]:
             costs[tactic] = _estimated_cycles(tactic, gemm, k_tiles, context)
     smallest = Gemm(32, 32, max(arithmetic.shortest_k(target), 32), 4, 1, arithmetic)  # fits any GPU
     costs.pop(smallest, None)
-    return [*ranked(costs, lambda tactic: (tactic.block_m, tactic.block_n)), smallest]
+    tactics = ranked(costs, lambda tactic: (tactic.block_m, tactic.block_n))
+    is_large = context.hint(gemm.m * gemm.n * gemm.batch) > LARGE_LAYER * target.units
+    return [*tactics[: 2 if is_large and as_tma_gemm(layer, target) else None], smallest]
 
 
 def _block_k(gemm: GemmProblem, fp16_block_k: int, arithmetic: Math, total_k: int) -> int:

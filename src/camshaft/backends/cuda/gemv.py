@@ -51,7 +51,7 @@ class Gemv(LinearTactic):
         code.pdl_trigger()
         weights = tile.load_codes(0, block_k) if problem.packed else tile.load_floats(0, block_k)
         _load_ahead(code, expressions, only_constants=True)
-        code.pdl_wait()
+        code.pdl_wait(triggers=False)
         _load_ahead(code, expressions, only_constants=False)
         statistics = row_statistics(code, problem.statistics, (1, block_k), lambda: iter([(input_at, k)]))
         x = input_tile(code, problem, row, k, (1, block_k), statistics)

@@ -15,12 +15,12 @@ from camshaft.backends.cuda.index_width import index_width
 from camshaft.backends.cuda.tensor_cores import Math
 from camshaft.backends.cuda.tensor_maps import Descriptor
 from camshaft.backends.cuda.tile import Tile, TileShape, type_name
-from camshaft.backends.cuda.writer import CudaWriter
+from camshaft.backends.cuda.writer import CACHE_LINE_BYTES, CudaWriter, pointer_to
 from camshaft.backends.tactic import Code
 from camshaft.ir.extents import Extent, Shape, ceil_divide, minimum
-from camshaft.ir.layer import Layer
+from camshaft.ir.layer import Layer, Operand
 from camshaft.ir.primitives import expressions
-from camshaft.ir.scalars import DType, walk
+from camshaft.ir.scalars import UINT8, DType, walk
 from camshaft.program.target import Feature, Target
 
 WARPGROUP = 4  # warps
@@ -138,6 +138,26 @@ class GluonWriter(CudaWriter):
         self.write("hopper.fence_async_shared()")
         self.write(f"tma_store({descriptor.name}, {descriptor.coordinates(origin)}, {tile})")
 
+    def loaded_like(self, tile: SharedTile, accumulator: Tile) -> Tile:
+        """A tile's values, in the same threads as the accumulator's."""
+        return self.variable(Tile(f"{tile.as_matrix()}.load({accumulator}.type.layout)", tile.dtype, accumulator.shape))
+
+    def coalesced(self, values: Tile, staging: SharedTile, vector: int) -> Tile:
+        """Passes an accumulator's values through shared memory, so that a warp's vectors then lie along its rows."""
+        across = min(values.shape[1] // vector, 32)
+        layout = f"gl.BlockedLayout([1, {vector}], [{32 // across}, {across}], [{WARPGROUP}, 1], [1, 0])"
+        self.write(f"{staging.as_matrix()}.store({values.to(staging.dtype)})")
+        return self.variable(Tile(f"{staging.as_matrix()}.load({layout})", staging.dtype, values.shape))
+
+    def prefetch_share(self, operand: Operand, size: int, blocks: Extent) -> None:
+        """Has one thread fetch this block's share of an operand's first `size` bytes into L2."""
+        share = ceil_divide(size // CACHE_LINE_BYTES, blocks) * CACHE_LINE_BYTES
+        start = minimum(self.program_id(blocks) * share, size - share)
+        fetch = "elect.sync _|is_first, -1; @is_first cp.async.bulk.prefetch.L2.global [$1], $2;"
+        instructions = f"{{ .reg .pred is_first; {fetch} mov.u32 $0, 0; }}"
+        operands = f"{pointer_to(operand).to(UINT8) + self.index(start)}, {self.index(share)}"
+        self.write(f'tl.inline_asm_elementwise("{instructions}", "=r,l,r", [{operands}], tl.int32, False, 1)')
+
     def store_wait(self) -> None:
         """Waits until the TMA stores have read their tiles."""
         self.write("tma.store_wait(0)")
@@ -158,15 +178,19 @@ class GluonWriter(CudaWriter):
 
 
 class SharedTiles:
-    """An array of tiles in shared memory, each for one box of a descriptor."""
+    """An array of equal tiles in shared memory."""
 
-    def __init__(self, code: GluonWriter, hint: str, count: int, descriptor: Descriptor) -> None:
-        dtype, shape = descriptor.dtype, descriptor.box
+    def __init__(self, code: GluonWriter, hint: str, count: int, dtype: DType, shape: TileShape) -> None:
         self._code, self._dtype, self._shape = code, dtype, shape
         self._name = code.allocate(hint, f"{type_name(dtype)}, {[count, *shape]}, gl.{shared_layout(dtype, shape)}")
 
     def __getitem__(self, number: Extent) -> SharedTile:
         return SharedTile(f"{self._name}.index({self._code.index(number)})", self._dtype, self._shape)
+
+    def joined(self, first: int, shape: TileShape) -> SharedTile:
+        """As many tiles from the `first` on as make up one of this shape. Its rows must be as long as theirs."""
+        count, layout = math.prod(shape) // math.prod(self._shape), shared_layout(self._dtype, shape)
+        return SharedTile(f"joined({self._name}, {first}, {count}, {list(shape)}, gl.{layout})", self._dtype, shape)
 
 
 class Barriers:

@@ -42,7 +42,6 @@ class LinearGemm(TensorCoreTactic, LinearTactic):
         rows = code.arange(m_tile * self.block_m, self.block_m, problem.space.m, COLUMN)
         code.pdl_wait()
         products = self._main_loop(code, problem, tile, rows)
-        code.pdl_trigger()
         tile.store(rows, code.arange(tile.first, self.block_n, problem.space.width, ROW), products)
         return code.finish(n_tiles * m_tiles, self.num_warps, self.num_stages)
 

@@ -62,14 +62,22 @@ class Pointwise(LoopTactic):
             positions[-1] = [strips[-1] * self.vector + code.arange(0, self.vector, self.vector, ROW)]
         points: list[Coordinates] = [dict(zip(nest.outer, at, strict=True)) for at in itertools.product(*positions)]
 
+        self._read_constants(code, nest, points)
         code.pdl_wait()
         reduced = self._reduce(code, nest, points, shape)
-        code.pdl_trigger()
         for inner in each_point(nest.inner if nest.writes_inner else (), code.loop):
             values = [code.value(nest.body, at | inner, done) for at, done in zip(points, reduced, strict=True)]
             for at, value in zip(points, values, strict=True):
                 code.store_result(substitute(nest.address, at | inner), value, [flat], shape)
         return code.finish(grid, self.num_warps)
+
+    def _read_constants(self, code: CudaWriter, nest: LoopNest, points: list[Coordinates]) -> None:
+        """Starts the loads of the epilogue's constants, and of a filter's if they leave registers to spare."""
+        for at in () if nest.writes_inner else points:
+            code.read_ahead(nest.body, at, constants=True)
+        if nest.is_unrolled and not (self.rolled or self.patch or nest.writes_inner) and self.block <= 4 * THREADS:
+            for inner, reduction in itertools.product(each_point(nest.inner, code.loop), nest.reductions):
+                code.read_ahead(reduction.term, points[0] | inner, constants=True)
 
     def _reduce(
         self, code: CudaWriter, nest: LoopNest, points: list[Coordinates], shape: TileShape
@@ -112,9 +120,12 @@ class RowReduction(LoopTactic):
                 )
                 yield delinearize(rows, nest.outer) | delinearize(columns, nest.inner), columns
 
+        if whole_row is not None and nest.writes_inner:
+            code.read_ahead(
+                nest.body, delinearize(rows, nest.outer) | delinearize(whole_row, nest.inner), constants=True
+            )
         code.pdl_wait()
         reduced = row_statistics(code, nest.reductions, shape, each_tile)
-        code.pdl_trigger()
         if nest.writes_inner:
             for at, columns in each_tile():
                 values = code.value(nest.body, at, reduced)
@@ -171,7 +182,8 @@ def _row_reductions(nest: LoopNest, rows: int, length: int, context: TacticConte
     block_n = max(next_power_of_two(length), 2 if fits_registers else 32)
     if not nest.reduces_contiguous_axis():  # neighbouring rows lie side by side, as in global pooling
         shapes = [(min(most, next_power_of_two(rows)), min(block_n, 4096 // most)) for most in (32, 64, 16)]
-        return [RowReduction(*shape) for shape in dict.fromkeys(shapes)]
+        by_row = [RowReduction(1, block_n)] if fits_registers and rows <= context.target.units else []
+        return [*(RowReduction(*shape) for shape in dict.fromkeys(shapes)), *by_row]
     block_n = block_n if fits_registers else min(block_n, 2048)
     rows_per_sm = next_power_of_two(rows // context.target.units)
     tactics = []

@@ -61,7 +61,6 @@ class _Generator:
             hidden = self._activations(inputs, up, row_sums, block)
             for accumulator, weights in zip(accumulators, down, strict=True):
                 code.assign(accumulator, dot(code, hidden, weights, accumulator, self.math))
-        code.pdl_trigger()
         for part, accumulator in zip(self.parts, accumulators, strict=True):
             index = (*self.row, columns := part.positions(code, ROW))
             values = code.value(with_reads(self.op.body), bind(axes(self.result.shape), index), [accumulator])

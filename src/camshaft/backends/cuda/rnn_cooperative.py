@@ -83,7 +83,7 @@ class _Generator:
         direction, replica, hidden_tile = code.coordinates(code.program_id(product(grid)), grid)
         units, replica_id = cell.units(hidden_tile), code.index(direction * replicas + replica)
         weights = [self._load_weights(direction * len(groups) + n, hidden_tile) for n in range(len(groups))]
-        code.pdl_wait()
+        code.pdl_wait(triggers=False)
 
         barrier = _GridBarrier(code, COUNTERS + replica_id, self.hidden_tiles)
         buffer_size = 2 * tactic.block_batch * self.k

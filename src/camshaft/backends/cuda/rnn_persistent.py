@@ -26,9 +26,9 @@ class PersistentRnn(TensorCoreTactic):
         grid, groups = cell.select_by_program_id(), cell.op.gate_groups
         units, sources = cell.units(0), cell.units(0, COLUMN)
         if layer.weights is None:
-            code.pdl_wait()
+            code.pdl_wait(triggers=False)
         weights = {gate: cell.load_weights(gate, sources, units) for group in groups for gate in group.gates}
-        code.pdl_wait()
+        code.pdl_wait(triggers=False)
         states = cell.initial_states(units)
         with code.loop(cell.time_steps, options=f"num_stages={self.num_stages}") as time_step:
             for group in groups:

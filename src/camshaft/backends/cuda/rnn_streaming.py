@@ -43,7 +43,7 @@ class _Generator:
 
     def write(self) -> Code:
         code, cell = self.code, self.cell
-        code.pdl_wait()
+        code.pdl_wait(triggers=False)
         with code.loop(self.hidden_tiles) as tile:
             for state, initial in enumerate(cell.initial_states(cell.units(tile))):
                 code.store(self._slot(state, tile), initial)

@@ -27,7 +27,7 @@ class AtomicScatter(Tactic):
         grid = maximum(ceil_divide(product(op.window), BLOCK), 1)
         point = code.arange(code.program_id(grid) * BLOCK, BLOCK, product(op.window), masked=True)
         at = bind(axes(op.window, "r"), unflatten(point, op.window))
-        code.pdl_wait()
+        code.pdl_wait(triggers=False)
         offset, in_bounds, update = (
             code.let(code.value(root, at).broadcast_to((BLOCK,)))
             for root in (*indirect_address(layer.result, op.index), with_reads(op.reduction.term))
@@ -48,7 +48,7 @@ class SerialMulScatter(Tactic):
     def generate(self, layer: Layer, target: Target) -> Code:
         code, op = CudaWriter(layer, target), layer.op
         assert isinstance(op, Scatter)
-        code.pdl_wait()
+        code.pdl_wait(triggers=False)
         with code.loop(product(op.window)) as point:
             at = bind(axes(op.window, "r"), unflatten(point, op.window))
             offset, in_bounds = (code.value(root, at) for root in indirect_address(layer.result, op.index))

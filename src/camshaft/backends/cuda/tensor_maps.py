@@ -74,7 +74,7 @@ def result_layout(gemm: GemmProblem, other: Operand | None = None) -> TmaLayout 
     if len(m_dimensions(gemm)) > 1:
         return _channels_last(result)
     row_stride = gemm.row_stride_in(result)
-    column_stride = result.strides[1 if isinstance(gemm, ConvProblem) else -1]
+    column_stride = gemm.column_stride_in(result)
     return (
         None if row_stride is None else supported_layout(result, (gemm.m, gemm.result_n), (row_stride, column_stride))
     )

@@ -8,19 +8,28 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import TypeAlias
+from dataclasses import dataclass
+from typing import TypeAlias, TypeVar
 
-from camshaft.backends.cuda.gemm_parts import OutputTile, epilogue
-from camshaft.backends.cuda.tensor_maps import LONGEST_BOX, Descriptor, input_layout, m_dimensions, m_steps, pixel_of
-from camshaft.backends.cuda.tile import COLUMN, ROW, Tile
+from camshaft.backends.cuda.tensor_maps import (
+    LONGEST_BOX,
+    Descriptor,
+    TmaLayout,
+    input_layout,
+    m_dimensions,
+    m_steps,
+    pixel_of,
+)
+from camshaft.backends.cuda.tile import COLUMN, ROW
 from camshaft.backends.cuda.writer import CudaWriter
 from camshaft.backends.gemm_problem import GemmProblem, as_gemm
 from camshaft.ir.extents import Extent, Shape, ceil_divide
-from camshaft.ir.indexing import unflatten
-from camshaft.ir.layer import Layer
+from camshaft.ir.indexing import concrete, unflatten
+from camshaft.ir.layer import Layer, Operand
 from camshaft.ir.scalars import FLOAT8, HALF_TYPES, INT32, TRUE, DType, select
 from camshaft.program.target import Feature, Target
 
+T = TypeVar("T")
 Box: TypeAlias = tuple[int, ...]  # of rows: a length along each of `m_dimensions`
 
 
@@ -56,54 +65,83 @@ def box_rank(dimensions: Sequence[int], box: Box) -> tuple[int, ...]:
     return box_count(dimensions, box), box[0], sum(box), -box[-1]
 
 
-class TmaTiling:
-    """Cuts a GEMM into tiles of the rows in `box_m` by `block_n` columns, which are summed `block_k` at a time."""
+@dataclass(frozen=True)
+class TilePart:
+    """Where some of a tile's outputs are, as blocks of positions."""
 
-    def __init__(self, code: CudaWriter, gemm: GemmProblem, box_m: Box, block_n: int, block_k: int) -> None:
+    row: Shape
+    batch: Extent
+    column: Extent
+    ranges: list[Extent]  # that have the masks
+
+
+class TmaTiling:
+    """Cuts a GEMM into tiles of the rows in `box_m` by `block_n` columns, which are summed `block_k` at a time.
+
+    A box lies in shared memory with its `outermost` dimension first, and then the others in their order.
+    """
+
+    def __init__(
+        self, code: CudaWriter, gemm: GemmProblem, box_m: Box, block_n: int, block_k: int, outermost: int = 0
+    ) -> None:
+        self._order = sorted(range(len(box_m)), key=lambda at: at != outermost)
         self._code, self._gemm, self._box_m, self._block_n, self._block_k = code, gemm, box_m, block_n, block_k
-        self._n_tiles, self._k_tiles_per_tap = ceil_divide(gemm.n, block_n), ceil_divide(gemm.k, block_k)
+        self._n_tiles, self.k_tiles_per_tap = ceil_divide(gemm.n, block_n), ceil_divide(gemm.k, block_k)
         self.counts = (*map(ceil_divide, m_dimensions(gemm), box_m), gemm.batch, self._n_tiles)
-        self.k_tiles = gemm.taps * self._k_tiles_per_tap
+        self.k_tiles = gemm.taps * self.k_tiles_per_tap
+        self._packed_shape = gemm.batch * self._n_tiles * block_n, self.k_tiles * block_k  # as `pack_k_major` has it
 
     def place(self, tile: Extent) -> tuple[Shape, Extent, Extent]:
         """A tile's first row, its batch entry and its first column."""
         *box, batch, n_tile = self._code.coordinates(tile, self.counts)
         return tuple(at * size for at, size in zip(box, self._box_m, strict=True)), batch, n_tile * self._block_n
 
+    def ordered(self, per_dimension: Sequence[T]) -> tuple[T, ...]:
+        """Values for the dimensions of M, and perhaps for the channels, in the order that descriptors have them."""
+        return (*(per_dimension[at] for at in self._order), *per_dimension[len(self._order) :])
+
+    def descriptor(self, operand: Operand, layout: TmaLayout | None, box: Box, steps: Box = ()) -> Descriptor:
+        """Of an operand that is laid out as [*m_dimensions, channels]."""
+        assert layout
+        shape, strides = map(self.ordered, layout)
+        return Descriptor(self._code, operand, (shape, strides), self.ordered(box), steps and self.ordered(steps))
+
     def input_descriptor(self, box: Box, dtype: DType) -> Descriptor:
         """Of the input, whose elements are taken to be of this type."""
-        layout, x = input_layout(self._gemm), dataclasses.replace(self._gemm.x, dtype=dtype)
-        assert layout is not None
-        return Descriptor(self._code, x, layout, (*box, self._block_k), (*m_steps(self._gemm), 1))
+        x = dataclasses.replace(self._gemm.x, dtype=dtype)
+        return self.descriptor(x, input_layout(self._gemm), (*box, self._block_k), (*m_steps(self._gemm), 1))
+
+    @property
+    def weight_bytes(self) -> int:
+        return math.prod(concrete(self._packed_shape)) * self._gemm.weights.dtype.itemsize
 
     def weight_descriptor(self, columns: int) -> Descriptor:
-        """Of the weights as `pack_k_major` leaves them."""
-        shape = self._gemm.batch * self._n_tiles * self._block_n, self.k_tiles * self._block_k
+        shape = self._packed_shape
         return Descriptor(self._code, self._gemm.weights, (shape, (shape[1], 1)), (columns, self._block_k))
 
     def input_origin(self, origin: Shape, batch: Extent, k_tile: Extent) -> Shape:
         """Where a box of the input starts. For a tap that the filter lacks it lies past K, where TMA reads zeros."""
-        code, gemm, per_tap = self._code, self._gemm, self._k_tiles_per_tap
+        code, gemm, per_tap = self._code, self._gemm, self.k_tiles_per_tap
         *tap, channel_tile = unflatten(k_tile, (*gemm.filter_shape, per_tap))
         start = origin if len(origin) == 1 else pixel_of(gemm.input_index(origin, batch, tuple(tap)))
         if (has_tap := gemm.has_tap(batch, tuple(tap))) is not TRUE:
             channel_tile = code.position(code.value(select(has_tap, channel_tile, per_tap).to(INT32)), per_tap + 1)
-        return (*start, channel_tile * self._block_k)
+        return self.ordered((*start, channel_tile * self._block_k))
 
     def weight_origin(self, batch: Extent, column: Extent, k_tile: Extent) -> Shape:
         return batch * self._n_tiles * self._block_n + column, k_tile * self._block_k
 
-    def outputs(
-        self, accumulator: Tile, origin: Shape, box: Box, batch: Extent, column: Extent, *more: Tile
-    ) -> tuple[OutputTile, list[Extent]]:
-        """Runs the epilogue on a part of a tile. Returns its outputs, and the ranges of their rows and columns."""
-        code, gemm, (block_m, block_n) = self._code, self._gemm, accumulator.shape
+    def part(self, origin: Shape, box: Box, batch: Extent, column: Extent, width: int) -> TilePart:
+        """The ranges of the rows in a box at `origin`, and of `width` columns."""
+        code, gemm, block_m = self._code, self._gemm, math.prod(box)
         is_ragged = gemm.n % self._block_n != 0
-        columns = code.arange(column // gemm.halves, block_n // gemm.halves, gemm.result_n, ROW, is_ragged)
-        offsets = unflatten(code.arange(0, block_m, block_m, COLUMN), box)
+        columns = code.arange(column // gemm.halves, width // gemm.halves, gemm.result_n, ROW, is_ragged)
+        in_memory = unflatten(code.arange(0, block_m, block_m, COLUMN), self.ordered(box))
+        offsets = [in_memory[self._order.index(at)] for at in range(len(box))]
         rows = [
             code.bounded(start + offset, extent, masked=extent % size != 0)
             for start, offset, extent, size in zip(origin, offsets, m_dimensions(gemm), self._box_m, strict=True)
         ]
-        row = tuple(rows) if len(rows) > 1 else unflatten(rows[0], gemm.m_shape)
-        return epilogue(code, gemm, accumulator, row, batch, columns, more), [*rows, columns]
+        return TilePart(
+            tuple(rows) if len(rows) > 1 else unflatten(rows[0], gemm.m_shape), batch, columns, [*rows, columns]
+        )

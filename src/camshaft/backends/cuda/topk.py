@@ -78,7 +78,7 @@ class _Generator:
 
     def write(self) -> Code:
         code = self.code
-        code.pdl_wait()
+        code.pdl_wait(triggers=False)
         with self._filtered() as count:
             selected = self._select(count)
             with code.loop(ceil_divide(self.k, self.tactic.batch)) as tile:

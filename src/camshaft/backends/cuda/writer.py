@@ -90,8 +90,18 @@ class CudaWriter(IndexWriter):
         has_fast_form = node.op not in ("tanh", "erf") or self.target.has(Feature.FAST_TANH)
         return operations.apply(node.op, *args, approximate=approximate and has_fast_form)
 
-    def _read(self, node: Scalar, value_of: Callable[[Scalar], Tile], used: frozenset[Atom]) -> Tile:
-        offset, indirect, guard, fill = node.args
+    def read_ahead(self, root: Scalar, at: Mapping[Atom, Extent], constants: bool) -> None:
+        """Starts an expression's loads, of constants or of the other operands, so that `value` finds them done.
+
+        This leaves out those whose addresses depend on data. Without PDL there is no wait to fill, and it does nothing.
+        """
+        for node in scalars.walk(scalars.substitute(root, at)) if self.target.has(Feature.PDL) else ():
+            is_wanted = node.op == "read" and node.value.is_constant == constants
+            if is_wanted and not any(each.op in ("read", "accumulator") for each in scalars.walk(*node.args)):
+                self._load(node, self.value, scalars.variables(node))
+
+    def _load(self, node: Scalar, value_of: Callable[[Scalar], Tile], used: frozenset[Atom]) -> Tile:
+        offset, indirect, guard, _ = node.args
         indirect_offset = None if indirect is reads.NO_OFFSET else value_of(indirect)
         pointers = pointer_to(node.value) + self.index(offset.value)
         if indirect_offset:
@@ -100,7 +110,10 @@ class CudaWriter(IndexWriter):
         mask = self.mask(used, *(value_of(each) for each in guards if each is not TRUE))
         if mask and self.is_scalar(variables(offset.value)):
             pointers += _zeros_like(mask)
-        loaded = operations.cast(self.let(pointers.load(mask)), node.dtype)
+        return self.let(pointers.load(mask))
+
+    def _read(self, node: Scalar, value_of: Callable[[Scalar], Tile], used: frozenset[Atom]) -> Tile:
+        loaded, (guard, fill) = operations.cast(self._load(node, value_of, used), node.dtype), node.args[2:]
         fills_with_zero = guard is TRUE or (fill.op == "literal" and repr(fill.value) in ("0", "0.0", "False"))
         return loaded if fills_with_zero else where(value_of(guard), loaded, value_of(fill))
 
@@ -159,10 +172,15 @@ class CudaWriter(IndexWriter):
         """Synchronizes the threads of a block, so that each sees what the others have stored."""
         self.write("tl.debug_barrier()")
 
-    def pdl_wait(self) -> None:
-        """Waits for the preceding kernel, which PDL lets overlap with this one. Only constants may be read before."""
+    def pdl_wait(self, triggers: bool = True) -> None:
+        """Waits for the preceding kernel, which PDL lets overlap with this one. Only constants may be read before.
+
+        If it `triggers`, the next kernel may then start, and so has all of this one's time to reach its own wait.
+        """
         if self.target.has(Feature.PDL):
             self.write("gdc_wait()")
+        if triggers:
+            self.pdl_trigger()
 
     def pdl_trigger(self) -> None:
         """Lets the next kernel start, if the target has PDL."""

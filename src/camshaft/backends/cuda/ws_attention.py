@@ -62,7 +62,7 @@ class _Slots:
     ) -> None:
         self.operand, self.parts, self._code = operand, parts, code
         self.descriptors = head_descriptors(code, operand, parts, rows, is_key)
-        self._tiles = [SharedTiles(code, "slots", count, descriptor) for descriptor in self.descriptors]
+        self._tiles = [SharedTiles(code, "slots", count, each.dtype, each.box) for each in self.descriptors]
 
     def __getitem__(self, slot: Extent) -> list[SharedTile]:
         return [tiles[slot] for tiles in self._tiles]
@@ -104,7 +104,6 @@ class _Generator:
         code, blocks = self.code, self.tactic.blocks
         first, count = code.own_tiles(product(self.counts), blocks)
         code.pdl_wait()
-        code.pdl_trigger()
         with code.loop(count) as number:
             *head, query_block = code.coordinates(first + number * blocks, self.counts)
             yield number, tuple(head), query_block * self.block_m

@@ -1,7 +1,5 @@
 """A persistent, warp-specialised GEMM for Hopper: a producer warp feeds warpgroups of consumers through TMA."""
 
-import copy
-import dataclasses
 import itertools
 import math
 from dataclasses import dataclass
@@ -11,18 +9,18 @@ import numpy as np
 from camshaft.backends.cuda.gemm_parts import pack_k_major, tiles_overhang
 from camshaft.backends.cuda.gluon import Barriers, GluonWriter, Pipeline, SharedTile, SharedTiles
 from camshaft.backends.cuda.tensor_cores import Math
-from camshaft.backends.cuda.tensor_maps import Descriptor, result_layout
 from camshaft.backends.cuda.tile import Tile
 from camshaft.backends.cuda.tma_tiling import Box, TmaTiling
+from camshaft.backends.cuda.ws_epilogue import Epilogue
 from camshaft.backends.gemm_problem import GemmProblem, gemm_of
-from camshaft.backends.reads import read
 from camshaft.backends.tactic import Code, Tactic
-from camshaft.ir import scalars
 from camshaft.ir.extents import Extent, Shape, ceil_divide, minimum, product
-from camshaft.ir.indexing import affine, axes, concrete
-from camshaft.ir.layer import Layer, Operand
-from camshaft.ir.scalars import BOOL, HALF_TYPES, INT8, UINT8
+from camshaft.ir.indexing import concrete
+from camshaft.ir.layer import Layer
+from camshaft.ir.scalars import BOOL, INT8, UINT8
 from camshaft.program.target import Target
+
+SMALL_TILE = 64 * 192  # outputs, up to which two consumers have registers to spare for the epilogue's constants
 
 
 @dataclass(frozen=True)
@@ -41,13 +39,14 @@ class WarpSpecializedGemm(Tactic):
     blocks: int  # in the grid, unless there are fewer tiles
     cooperate_along: int | None = None  # the dimension of M along which the consumers' boxes lie; None for ping-pong
     swap_ab: bool = False  # whether the transpose is computed, so that the rows are the tensor cores' wide side
+    prefetch: bool = False  # whether the blocks fetch all the weights into L2 before the PDL wait
 
     @property
     def tile_box(self) -> Box:
         return tuple(size * (self.consumers if at == self.cooperate_along else 1) for at, size in enumerate(self.box_m))
 
     def generate(self, layer: Layer, target: Target) -> Code:
-        return _Generator(self, gemm_of(layer), GluonWriter(layer, target)).write()
+        return GemmGenerator(self, gemm_of(layer), GluonWriter(layer, target)).write()
 
     def pack(self, layer: Layer, target: Target, weights: np.ndarray) -> np.ndarray:
         return pack_k_major(gemm_of(layer), weights, sum(self.strips), self.block_k, split_k=1, has_flat_k=False)
@@ -56,61 +55,39 @@ class WarpSpecializedGemm(Tactic):
         return tiles_overhang(gemm_of(layer), sum(self.strips), self.block_k)
 
 
-@dataclass(frozen=True)
-class _Strip:
-    """Some columns of a tile, with what they need in shared memory."""
-
-    start: int
-    width: int
-    weights: Descriptor
-    b: SharedTiles  # by stage
-    result: Descriptor
-    residual: Descriptor | None
-    staging: SharedTiles  # by consumer: first the residual, then the outputs
-
-
-class _Generator:
-    def __init__(self, tactic: WarpSpecializedGemm, gemm: GemmProblem, code: GluonWriter) -> None:
-        self.residual, gemm = _without_residual(gemm)
+class GemmGenerator:
+    def __init__(self, tactic: WarpSpecializedGemm, gemm: GemmProblem, code: GluonWriter, outermost: int = 0) -> None:
         self.tactic, self.gemm, self.code, self.math = tactic, gemm, code, Math.of(gemm.x.dtype, code.target)
-        self.tiling = TmaTiling(code, gemm, tactic.tile_box, sum(tactic.strips), tactic.block_k)
+        self.tiling = TmaTiling(code, gemm, tactic.tile_box, sum(tactic.strips), tactic.block_k, outermost)
         self.tiles, (self.k_tiles,) = product(self.tiling.counts), concrete([self.tiling.k_tiles])
         self.is_ping_pong = tactic.cooperate_along is None and tactic.consumers > 1
-        readers = 1 if self.is_ping_pong else tactic.consumers
+        self.readers = 1 if self.is_ping_pong else tactic.consumers  # of a stage
 
+        self.strips = dict(zip(itertools.accumulate(tactic.strips, initial=0), tactic.strips, strict=False))
         self.input = self.tiling.input_descriptor(tactic.box_m, self.math.operand_type)
-        self.a = [SharedTiles(code, "a", tactic.num_stages, self.input) for _ in range(readers)]
-        starts = itertools.accumulate(tactic.strips, initial=0)
-        self.strips = [self._strip(start, width) for start, width in zip(starts, tactic.strips, strict=False)]
-        self.pipeline = Pipeline(code, tactic.num_stages, readers)
+        self.weights = [self.tiling.weight_descriptor(width) for width in tactic.strips]
+        self.a = self._input_stages()
+        self.b = [SharedTiles(code, "b", tactic.num_stages, each.dtype, each.box) for each in self.weights]
+        self.pipeline = Pipeline(code, tactic.num_stages, self.readers)
         self.turns = Barriers(code, "turn", tactic.consumers) if self.is_ping_pong else None
-        self.has_residual = Barriers(code, "has_residual", tactic.consumers) if self.residual else None
+        self.epilogue = Epilogue(code, gemm, self.tiling, tactic.box_m, self.strips, tactic.consumers)
 
-    def _strip(self, start: int, width: int) -> _Strip:
-        code, gemm, tactic = self.code, self.gemm, self.tactic
-
-        def like_result(operand: Operand) -> Descriptor:
-            layout = result_layout(gemm, operand)
-            assert layout
-            return Descriptor(code, operand, layout, (*tactic.box_m, width // gemm.halves))
-
-        weights, result = self.tiling.weight_descriptor(width), like_result(gemm.result)
-        b, staging = (
-            SharedTiles(code, "b", tactic.num_stages, weights),
-            SharedTiles(code, "c", tactic.consumers, result),
-        )
-        return _Strip(start, width, weights, b, result, like_result(self.residual) if self.residual else None, staging)
+    def _input_stages(self) -> list[SharedTiles]:
+        """Each reader's tiles of the input, which share the stages of the weights."""
+        code, stages, box = self.code, self.tactic.num_stages, self.input.box
+        return [SharedTiles(code, "a", stages, self.input.dtype, box) for _ in range(self.readers)]
 
     def write(self) -> Code:
+        code = self.code
         if self.math.operand_type == INT8:
             unsigned = "s8.u8" if self.tactic.swap_ab else "u8.s8"
-            self.code.use_int8_mma(unsigned if self.gemm.x.dtype == UINT8 else "")
+            code.use_int8_mma(unsigned if self.gemm.x.dtype == UINT8 else "")
         for consumer in range(self.tactic.consumers):
-            with self.code.partition("consumer"):
+            with code.partition("consumer"):
                 self._consume(consumer)
-        with self.code.partition("producer"):
+        with code.partition("producer"):
             self._produce()
-        return self.code.finish_partitions(minimum(self.tiles, self.tactic.blocks))
+        return code.finish_partitions(minimum(self.tiles, self.tactic.blocks))
 
     def _box_origin(self, origin: Shape, consumer: int) -> Shape:
         dimensions = enumerate(zip(origin, self.tactic.box_m, strict=True))
@@ -118,115 +95,86 @@ class _Generator:
 
     def _produce(self) -> None:
         """Fills the stages. The first weights are on their way before the PDL wait."""
-        code, tiling = self.code, self.tiling
-        first, count = code.own_tiles(self.tiles, self.tactic.blocks)
-        early = min(self.tactic.num_stages, self.k_tiles)
+        code, tiling, tactic = self.code, self.tiling, self.tactic
+        first, count = code.own_tiles(self.tiles, tactic.blocks)
         _, batch, column = tiling.place(first)
-        with code.loop(early) as k_tile:
-            self._load_weights(k_tile, batch, column, k_tile)
+        with code.loop(min(tactic.num_stages, self.k_tiles)) as step:
+            self._load_weights(step, batch, column, step)
+        if tactic.prefetch:
+            code.prefetch_share(self.gemm.weights, tiling.weight_bytes, minimum(self.tiles, tactic.blocks))
         code.pdl_wait()
         with code.loop(count) as number:
-            origin, batch, column = tiling.place(first + number * self.tactic.blocks)
-            with code.loop(self.k_tiles) as k_tile:
-                iteration = number * self.k_tiles + k_tile
-                is_due = code.let(Tile(f"{code.index(iteration)} >= {early}", BOOL))
-                barrier = self._load_weights(iteration, batch, column, k_tile, is_due)
-                for consumer, a in enumerate(self.a):
-                    start = tiling.input_origin(self._box_origin(origin, consumer), batch, k_tile)
-                    code.load_async(self.input, start, a[self.pipeline.stage(iteration)], barrier)
+            self._load_tile(number * self.k_tiles, *tiling.place(first + number * tactic.blocks))
+
+    def _is_due(self, iteration: Extent) -> Tile:
+        """The condition that an iteration's weights were not among the first."""
+        return self.code.let(Tile(f"{self.code.index(iteration)} >= {min(self.tactic.num_stages, self.k_tiles)}", BOOL))
+
+    def _load_tile(self, first_iteration: Extent, origin: Shape, batch: Extent, column: Extent) -> None:
+        with self.code.loop(self.k_tiles) as k_tile:
+            iteration = first_iteration + k_tile
+            barrier = self._load_weights(iteration, batch, column, k_tile, self._is_due(iteration))
+            for consumer, a in enumerate(self.a):
+                start = self.tiling.input_origin(self._box_origin(origin, consumer), batch, k_tile)
+                self.code.load_async(self.input, start, a[self.pipeline.stage(iteration)], barrier)
+
+    def _k_tile(self, step: Extent) -> Extent:
+        """Which of the weights' K tiles a step of the main loop takes."""
+        return step
 
     def _load_weights(
-        self, iteration: Extent, batch: Extent, column: Extent, k_tile: Extent, when: Tile | None = None
+        self, iteration: Extent, batch: Extent, column: Extent, step: Extent, when: Tile | None = None
     ) -> str:
-        """Acquires a stage and loads its weights. Returns its barrier, which also expects the input."""
+        """Acquires a stage and loads its weights. Returns its barrier, which also expects the stage's input."""
         stage = self.pipeline.stage(iteration)
-        tiles = [each[stage] for each in (*self.a, *(strip.b for strip in self.strips))]
-        barrier = self.pipeline.acquire(iteration, tiles, when)
-        for strip in self.strips:
-            start = self.tiling.weight_origin(batch, column + strip.start, k_tile)
-            self.code.load_async(strip.weights, start, strip.b[stage], barrier, when)
+        barrier = self.pipeline.acquire(iteration, [each[stage] for each in (*self.a, *self.b)], when)
+        for start, descriptor, b in zip(self.strips, self.weights, self.b, strict=True):
+            origin = self.tiling.weight_origin(batch, column + start, self._k_tile(step))
+            self.code.load_async(descriptor, origin, b[stage], barrier, when)
         return barrier
 
     def _consume(self, consumer: int) -> None:
-        code = self.code
-        first, count = code.own_tiles(self.tiles, self.tactic.blocks)
+        code, tactic, rows = self.code, self.tactic, math.prod(self.tactic.box_m)
+        reads_ahead = tactic.swap_ab or (tactic.consumers < 3 and rows * sum(tactic.strips) <= SMALL_TILE)
+        shapes = [(width, rows) if tactic.swap_ab else (rows, width) for width in tactic.strips]
+        first, count = code.own_tiles(self.tiles, tactic.blocks)
         code.pdl_wait()
-        code.pdl_trigger()
-        step, offset = (self.tactic.consumers, consumer) if self.is_ping_pong else (1, 0)
+        step, offset = (tactic.consumers, consumer) if self.is_ping_pong else (1, 0)
         with code.loop(ceil_divide(count - offset, step)) as turn:
             number = turn * step + offset
-            origin, batch, column = self.tiling.place(first + number * self.tactic.blocks)
+            origin, batch, column = self.tiling.place(first + number * tactic.blocks)
             origin = self._box_origin(origin, consumer)
-            self._load_residual(consumer, origin, column)
+            parts = self.epilogue.start(consumer, origin, batch, column, reads_ahead)
             if self.turns:
                 self.turns.wait(consumer, turn + consumer)
-            accumulators = self._main_loop(consumer, number * self.k_tiles)
-            if self.has_residual:
-                self.has_residual.wait(consumer, turn + 1)
-            else:
-                code.store_wait()
-            for strip, accumulator in zip(self.strips, accumulators, strict=True):
-                self._store(strip, strip.staging[consumer], accumulator, origin, batch, column + strip.start)
+            sums = [code.accumulator(*shape, self.math) for shape in shapes]
+            self._main_loop(consumer, number * self.k_tiles, sums)
+            if self.turns:
+                self.turns.arrive(1 - consumer)
+            code.wgmma_wait(sums)
+            self._release((number + 1) * self.k_tiles)
+            sums = [code.variable(each.transposed()) if tactic.swap_ab else each for each in sums]
+            self.epilogue.finish(consumer, turn, origin, column, parts, sums)
         code.store_wait()
 
-    def _load_residual(self, consumer: int, origin: Shape, column: Extent) -> None:
-        if self.has_residual:
-            self.code.store_wait()
-            barrier = self.has_residual.expect(consumer, [strip.staging[consumer] for strip in self.strips])
-            for strip in self.strips:
-                assert strip.residual
-                start = (*origin, (column + strip.start) // self.gemm.halves)
-                self.code.load_async(strip.residual, start, strip.staging[consumer], barrier)
+    def _main_loop(self, consumer: int, first_iteration: Extent, sums: list[Tile]) -> None:
+        """Sums a tile over K, and leaves its last products running."""
+        with self.code.loop(self.k_tiles) as k_tile:
+            iteration = first_iteration + k_tile
+            self._multiply(self.a[consumer % self.readers][self.pipeline.stage(iteration)], iteration, k_tile, sums)
 
-    def _main_loop(self, consumer: int, first_iteration: Extent) -> list[Tile]:
-        """Sums a tile over K. Returns each strip's accumulator as [M, N]."""
-        code, pipeline, swap_ab, rows = self.code, self.pipeline, self.tactic.swap_ab, math.prod(self.tactic.box_m)
-        shapes = [(strip.width, rows) if swap_ab else (rows, strip.width) for strip in self.strips]
-        accumulators = [code.accumulator(*shape, self.math) for shape in shapes]
-        with code.loop(self.k_tiles) as k_tile:
-            pipeline.wait(iteration := first_iteration + k_tile)
-            a = self.a[consumer % len(self.a)][pipeline.stage(iteration)].as_matrix()
-            for strip, accumulator in zip(self.strips, accumulators, strict=True):
-                b = strip.b[pipeline.stage(iteration)]
-                left, right = (b, a) if swap_ab else (a, b)
-                code.wgmma(left, right.transposed(), accumulator)
-            code.wgmma_wait(accumulators, pending=len(accumulators))
-            if self.k_tiles > 1:  # the iteration before this one has ended
-                pipeline.release(iteration + self.tactic.num_stages - 1, Tile(f"{code.index(k_tile)} > 0", BOOL))
-        if self.turns:
-            self.turns.arrive(1 - consumer)
-        code.wgmma_wait(accumulators)
-        pipeline.release(first_iteration + self.k_tiles - 1)
-        return [code.variable(each.transposed()) if swap_ab else each for each in accumulators]
+    def _multiply(self, a: SharedTile, iteration: Extent, step: Extent, sums: list[Tile]) -> None:
+        """Starts one step's products, and then waits for those of the step before."""
+        code = self.code
+        self.pipeline.wait(iteration)
+        for weights, accumulator in zip(self.b, sums, strict=True):
+            operands = a.as_matrix(), weights[self.pipeline.stage(iteration)]
+            left, right = reversed(operands) if self.tactic.swap_ab else operands
+            code.wgmma(left, right.transposed(), accumulator)
+        code.wgmma_wait(sums, pending=len(sums))
+        if step != 0:
+            self._release(iteration, Tile(f"{code.index(step)} > 0", BOOL))
 
-    def _store(
-        self, strip: _Strip, staging: SharedTile, accumulator: Tile, origin: Shape, batch: Extent, column: Extent
-    ) -> None:
-        code, residual = self.code, []
-        if self.residual:
-            loaded = Tile(f"{staging.as_matrix()}.load({accumulator}.type.layout)", staging.dtype, accumulator.shape)
-            residual.append(code.variable(loaded.to(scalars.FLOAT32), "residual"))
-        output, _ = self.tiling.outputs(accumulator, origin, self.tactic.box_m, batch, column, *residual)
-        code.store_async(strip.result, (*origin, column // self.gemm.halves), staging, output.values)
-
-
-def _without_residual(gemm: GemmProblem) -> tuple[Operand | None, GemmProblem]:
-    """Finds an operand that the epilogue reads just as it writes the result, which TMA can then fetch in advance.
-
-    Returns it, and the GEMM with a second accumulator in the place of that read.
-    """
-    result = gemm.result
-    for node in scalars.walk(gemm.epilogue) if gemm.halves == 1 and result.dtype in HALF_TYPES else ():
-        operand = node.value
-        if node.op != "read" or operand.dtype != result.dtype or node.args[1:] != read(operand, 0).args[1:]:
-            continue
-        found = affine(node.args[0].value, axes(result.shape))
-        if (
-            found
-            and found[0] == 0
-            and result_layout(gemm, seen := dataclasses.replace(operand, shape=result.shape, strides=found[1]))
-        ):
-            changed = copy.copy(gemm)
-            changed.epilogue = scalars.replace(gemm.epilogue, {node: scalars.accumulator(1)})
-            return seen, changed
-    return None, gemm
+    def _release(self, ended: Extent, when: Tile | None = None) -> None:
+        """Gives the producer back what the last of the `ended` iterations read."""
+        self.pipeline.release(ended + self.tactic.num_stages - 1, when)

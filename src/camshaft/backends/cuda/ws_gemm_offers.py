@@ -3,95 +3,138 @@
 import math
 from dataclasses import dataclass
 
-from camshaft.backends.cuda.gluon import RESERVED_BYTES, WGMMA_ROWS, suits_gluon
+from camshaft.backends.cuda.gluon import RESERVED_BYTES, WGMMA_ROWS, WIDEST_SWIZZLE, suits_gluon
 from camshaft.backends.cuda.tensor_cores import LONGEST_FP8_SUM
-from camshaft.backends.cuda.tensor_maps import ALIGNMENT, m_dimensions, result_layout
+from camshaft.backends.cuda.tensor_maps import ALIGNMENT, m_dimensions
 from camshaft.backends.cuda.tma_tiling import as_tma_gemm, block_k_for, box_count, box_rank, boxes_of
+from camshaft.backends.cuda.ws_epilogue import is_staged
 from camshaft.backends.cuda.ws_gemm import WarpSpecializedGemm
+from camshaft.backends.cuda.ws_halo import HALO, SHORTEST_LINE, TAPS, HaloGemm, can_reuse_lines
 from camshaft.backends.gemm_problem import GemmProblem
 from camshaft.backends.tactic import Tactic, TacticContext, ranked
 from camshaft.ir import scalars
 from camshaft.ir.layer import Layer
 from camshaft.ir.scalars import FLOAT8
 
-MOST_STAGES = 8
-MOST_TIMED, WORST_TIMED = 3, 1.5  # tactics, and their estimates over the best one's
-# What an SM moves in a cycle, in bytes: as operands of wgmma, from shared memory, and from L2.
-SHARED_BANDWIDTH, L2_BANDWIDTH = 128, 56
-BYTE_MACS = 4096  # multiplications of bytes in a cycle; 16-bit ones are half as many
+FEWEST_STAGES, MOST_STAGES = 3, 8
+MOST_TIMED, WORST_TIMED = 4, 1.3  # tactics, and their estimates over the best one's
+PREFETCHED_BYTES = range(1 << 17, 1 << 24)  # of weights; fewer come with the first stages, and more would flood L2
+# What an SM does in a cycle: the bytes that wgmma reads from shared memory, those from L2, and products of bytes.
+SHARED_BANDWIDTH, L2_BANDWIDTH, BYTE_MACS = 128, 64, 4096
+SHORTEST_STEP = 250  # cycles, of the main loop with its barriers
 
 
 @dataclass(frozen=True)
 class Config:
-    """A consumer's rows and columns."""
+    """A consumer's rows and columns. One consumer leaves room for a second block in its SM."""
 
     block_m: int
     strips: tuple[int, ...]
-    consumers: int
-    is_ping_pong: bool = False
+    consumers: int = 2
+    is_cooperative: bool = False
     swap_ab: bool = False
-    blocks_per_sm: int = 1
+    has_halo: bool = False
+    k_factor: int = 1  # by which its K tiles are longer than a swizzled row
 
 
 CONFIGS = [
-    *(Config(128, strips, 2, is_ping_pong=True) for strips in [(128,), (128, 32), (64, 32), (64,), (32,)]),
-    *(Config(64, strips, 2, is_ping_pong=True) for strips in [(256,), (128, 64), (128,)]),
-    Config(256, (64,), 2, is_ping_pong=True, swap_ab=True),
-    Config(256, (32,), 2, is_ping_pong=True),
-    *(Config(64, strips, 2) for strips in [(256,), (128, 64), (128,), (64, 32), (64,)]),
-    *(Config(128, strips, 2) for strips in [(128,), (128, 32), (64, 32)]),
-    *(Config(64, strips, 3) for strips in [(128, 64), (128,)]),
-    Config(256, (64,), 2, swap_ab=True),
-    *(Config(64, strips, 1, blocks_per_sm=2) for strips in [(128,), (64,), (32,), (16,)]),
+    *(Config(128, strips) for strips in [(128,), (128, 32), (64, 32), (64,), (32,)]),
+    *(Config(64, strips) for strips in [(128, 64), (128,)]),
+    Config(256, (64,), swap_ab=True),
+    Config(256, (32,)),
+    *(Config(64, strips, is_cooperative=True) for strips in [(256,), (128, 64), (64,)]),
+    Config(128, (128,), is_cooperative=True),
+    *(Config(64, strips, 3, is_cooperative=True) for strips in [(128, 64), (128,)]),
+    *(Config(64, (width,), 1) for width in (128, 64, 32, 16)),
+    *(Config(64, (width,), 1, k_factor=2) for width in (64, 32, 16)),
+    Config(256, (64,), swap_ab=True, has_halo=True),
+    *(Config(block_m, (width,), has_halo=True) for block_m, width in [(256, 32), (128, 128), (128, 64), (128, 32)]),
 ]
 
 
 def offer(layer: Layer, context: TacticContext) -> list[Tactic]:
     gemm = as_tma_gemm(layer, context.target)
-    if gemm is None or not isinstance(gemm.k, int) or not result_layout(gemm) or not suits_gluon(layer):
+    if gemm is None or not isinstance(gemm.k, int) or not suits_gluon(layer):
         return []
     if gemm.x.dtype == FLOAT8 and gemm.taps * gemm.k > LONGEST_FP8_SUM:
         return []
-    tactics = filter(None, (_tactic(config, gemm, context) for config in CONFIGS))
-    costs = {tactic: _estimated_cycles(tactic, gemm, context) for tactic in tactics}
+    tactics = filter(None, (_tactic(config, gemm, gemm.k, context) for config in CONFIGS))
+    costs = {tactic: _estimated_cycles(tactic, gemm, gemm.k, context) for tactic in tactics}
     cutoff = WORST_TIMED * min(costs.values(), default=0)
     close = {tactic: cycles for tactic, cycles in costs.items() if cycles <= cutoff}
-    return ranked(close, lambda tactic: (tactic.tile_box, tactic.strips))[:MOST_TIMED]
+    return ranked(close, lambda tactic: (type(tactic), tactic.tile_box, tactic.strips))[:MOST_TIMED]
 
 
-def _tactic(config: Config, gemm: GemmProblem, context: TacticContext) -> WarpSpecializedGemm | None:
+def _tactic(config: Config, gemm: GemmProblem, k: int, context: TacticContext) -> WarpSpecializedGemm | None:
     """The configuration with its best box and as many stages as fit, or None if it does not suit the layer."""
     dimensions, block_n = list(map(context.hint, m_dimensions(gemm))), sum(config.strips)
-    block_k, blocks = block_k_for(gemm, context.hint(gemm.k)), config.blocks_per_sm * context.target.units
-    sharing = 1 if config.is_ping_pong else config.consumers
-    stage = (sharing * config.block_m + block_n) * block_k * gemm.x.dtype.itemsize
-    staging = config.consumers * config.block_m * block_n // gemm.halves * gemm.result.dtype.itemsize
-    room = context.target.shared_bytes // config.blocks_per_sm - RESERVED_BYTES - staging
-    stages = min(room // stage, MOST_STAGES)
-    tactics = [
-        WarpSpecializedGemm(box, config.strips, block_k, stages, config.consumers, blocks, along, config.swap_ab)
-        for box in boxes_of(gemm, config.block_m)
-        for along in ([None] if sharing == 1 else [at for at, size in enumerate(box) if size > 1])
-    ]
-    narrowest_store = config.strips[-1] // gemm.halves * gemm.result.dtype.itemsize
-    if stages < 3 or narrowest_store < 2 * ALIGNMENT:
+    block_k, blocks_per_sm = block_k_for(gemm, k) * config.k_factor, 2 if config.consumers == 1 else 1
+    k_bytes, output_bytes = block_k * gemm.x.dtype.itemsize, gemm.result.dtype.itemsize
+    if config.k_factor > 1 and (k % block_k or k_bytes <= WIDEST_SWIZZLE):
         return None
-    return min(tactics, key=lambda tactic: box_rank(dimensions, tactic.tile_box), default=None)
+    if config.strips[-1] // gemm.halves * output_bytes < 2 * ALIGNMENT or (
+        config.has_halo and not can_reuse_lines(gemm)
+    ):
+        return None
+    staging = config.consumers * config.block_m * block_n // gemm.halves * output_bytes * is_staged(gemm)
+    room = context.target.shared_bytes // blocks_per_sm - RESERVED_BYTES - staging
+    prefetch = context.hint(gemm.batch * gemm.n) * gemm.taps * k * gemm.x.dtype.itemsize in PREFETCHED_BYTES
+
+    tactics = []
+    for box in boxes_of(gemm, config.block_m):
+        if not config.has_halo:
+            stages = room // ((config.block_m * (config.consumers if config.is_cooperative else 1) + block_n) * k_bytes)
+        elif (line := config.block_m // box[-2]) >= SHORTEST_LINE and box[-2] >= 2 * HALO:
+            stages = (room - TAPS * (config.block_m + HALO * line) * k_bytes) // (block_n * k_bytes)
+        else:
+            continue
+        family, blocks = HaloGemm if config.has_halo else WarpSpecializedGemm, blocks_per_sm * context.target.units
+        tactics += [
+            family(
+                box,
+                config.strips,
+                block_k,
+                min(stages, MOST_STAGES),
+                config.consumers,
+                blocks,
+                along,
+                config.swap_ab,
+                prefetch,
+            )
+            for along in ([at for at, size in enumerate(box) if size > 1] if config.is_cooperative else [None])
+            if stages >= FEWEST_STAGES
+        ]
+
+    def rank(tactic: WarpSpecializedGemm) -> tuple[int, ...]:
+        count, *compactness = box_rank(dimensions, tactic.tile_box)
+        return count, _input_rows(tactic), *compactness
+
+    return min(tactics, key=rank, default=None)
 
 
-def _estimated_cycles(tactic: WarpSpecializedGemm, gemm: GemmProblem, context: TacticContext) -> float:
+def _input_rows(tactic: WarpSpecializedGemm) -> int:
+    """The rows that are loaded for each K tile, on average."""
+    rows = math.prod(tactic.tile_box)
+    return (rows + HALO * rows // tactic.box_m[-2]) // TAPS if isinstance(tactic, HaloGemm) else rows
+
+
+def _estimated_cycles(tactic: WarpSpecializedGemm, gemm: GemmProblem, k: int, context: TacticContext) -> float:
     dimensions, block_n = list(map(context.hint, m_dimensions(gemm))), sum(tactic.strips)
-    rows, tile_rows, itemsize = math.prod(tactic.box_m), math.prod(tactic.tile_box), gemm.x.dtype.itemsize
+    rows, tile_rows = math.prod(tactic.box_m), math.prod(tactic.tile_box)
     tiles = box_count(dimensions, tactic.tile_box) * context.hint(gemm.batch) * -(-context.hint(gemm.n) // block_n)
-    k_bytes = gemm.taps * -(-context.hint(gemm.k) // tactic.block_k) * tactic.block_k * itemsize
+    k_bytes, k_tiles = tactic.block_k * gemm.x.dtype.itemsize, gemm.taps * -(-k // tactic.block_k)
 
-    # Each wgmma reads 64 rows of its left operand, and all of the right one.
+    # Each wgmma reads 64 rows of its left operand, and all of the right one. TMA takes as long for a short row.
     sides = [(width, rows) if tactic.swap_ab else (rows, width) for width in tactic.strips]
     read = sum(left // WGMMA_ROWS * (WGMMA_ROWS + right) for left, right in sides) * tile_rows // rows
-    loaded = tile_rows + block_n
-    limits = tile_rows * block_n / BYTE_MACS / 2, (read + loaded) / SHARED_BANDWIDTH, loaded / L2_BANDWIDTH
-    main_loop = k_bytes * (max(limits) + 0.1 * sum(limits))
-    instructions = sum(node.op not in ("literal", "index") for node in scalars.walk(gemm.epilogue)) + 2
+    loaded = _input_rows(tactic) + block_n
+    limits = [
+        k_bytes * tile_rows * block_n / BYTE_MACS,
+        k_bytes * (read + loaded / 2) / SHARED_BANDWIDTH,
+        max(k_bytes, WIDEST_SWIZZLE) * loaded / L2_BANDWIDTH,
+    ]
+    main_loop = k_tiles * (max(SHORTEST_STEP, *limits) + 0.2 * sum(limits))
+    instructions = sum(node.op not in ("literal", "index") for node in scalars.walk(gemm.epilogue))
     epilogue = 700 + tile_rows * block_n / gemm.halves * instructions / 100
 
     waves = -(-tiles // context.target.units)

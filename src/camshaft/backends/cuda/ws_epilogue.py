@@ -1,0 +1,122 @@
+"""The epilogue of a warp-specialised GEMM. A consumer's outputs, and a residual, pass through shared memory."""
+
+import copy
+import dataclasses
+import math
+from dataclasses import dataclass
+
+from camshaft.backends.cuda.gemm_parts import epilogue
+from camshaft.backends.cuda.gluon import Barriers, GluonWriter, SharedTiles
+from camshaft.backends.cuda.tensor_maps import ALIGNMENT, Descriptor, result_layout
+from camshaft.backends.cuda.tile import Tile
+from camshaft.backends.cuda.tma_tiling import Box, TilePart, TmaTiling
+from camshaft.backends.gemm_problem import GemmProblem
+from camshaft.backends.reads import read
+from camshaft.ir import scalars
+from camshaft.ir.extents import Extent, Shape, divisor
+from camshaft.ir.indexing import affine, axes
+from camshaft.ir.layer import Operand
+from camshaft.ir.scalars import FLOAT32, HALF_TYPES
+
+
+def is_staged(gemm: GemmProblem) -> bool:
+    """Whether the outputs go through shared memory. Otherwise they fill whole sectors as they lie in registers."""
+    return gemm.result.dtype.itemsize <= 2 and gemm.column_stride_in(gemm.result) == 1
+
+
+@dataclass(frozen=True)
+class _Strip:
+    start: int
+    width: int
+    staging: SharedTiles | None  # by consumer: first the residual, then the outputs
+    result: Descriptor | None
+    residual: Descriptor | None
+
+
+class Epilogue:
+    """Stores tiles of the rows in `box` by some strips of columns, each given by its start and its width."""
+
+    def __init__(
+        self, code: GluonWriter, gemm: GemmProblem, tiling: TmaTiling, box: Box, strips: dict[int, int], consumers: int
+    ) -> None:
+        self._code, self._tiling, self._box = code, tiling, box
+        self._residual, self._gemm = _without_residual(gemm)
+        self._strips = [self._strip(start, width, consumers) for start, width in strips.items()]
+        self._has_residual = Barriers(code, "has_residual", consumers) if self._residual else None
+
+    def _strip(self, start: int, width: int, consumers: int) -> _Strip:
+        gemm, tiling, box = self._gemm, self._tiling, (*self._box, width // self._gemm.halves)
+        result, residual = (
+            tiling.descriptor(x, layout, box) if x and (layout := result_layout(gemm, x)) else None
+            for x in (gemm.result, self._residual)
+        )
+        shape = tiling.ordered(box)
+        staging = SharedTiles(self._code, "c", consumers, gemm.result.dtype, shape) if is_staged(gemm) else None
+        return _Strip(start, width, staging, result, residual)
+
+    def _origin(self, origin: Shape, column: Extent, strip: _Strip) -> Shape:
+        return self._tiling.ordered((*origin, (column + strip.start) // self._gemm.halves))
+
+    def start(self, consumer: int, origin: Shape, batch: Extent, column: Extent, reads_ahead: bool) -> list[TilePart]:
+        """Starts a tile's loads ahead of its main loop: the residual's, and if it `reads_ahead`, the constants'."""
+        code, gemm = self._code, self._gemm
+        if self._has_residual:
+            code.store_wait()
+            tiles = [strip.staging[consumer] for strip in self._strips if strip.staging]
+            barrier = self._has_residual.expect(consumer, tiles)
+            for strip, tile in zip(self._strips, tiles, strict=True):
+                assert strip.residual
+                code.load_async(strip.residual, self._origin(origin, column, strip), tile, barrier)
+        parts = [self._tiling.part(origin, self._box, batch, column + x.start, x.width) for x in self._strips]
+        for part in parts if reads_ahead else ():
+            with code.guarded(gemm.output_guard(part.row, batch)):
+                code.read_ahead(gemm.epilogue, gemm.output_element(part.row, batch, part.column)[0], constants=True)
+        return parts
+
+    def finish(
+        self, consumer: int, turn: Extent, origin: Shape, column: Extent, parts: list[TilePart], sums: list[Tile]
+    ) -> None:
+        """Works out and stores the outputs of the consumer's tile number `turn`."""
+        code, gemm = self._code, self._gemm
+        if self._has_residual:
+            self._has_residual.wait(consumer, turn + 1)
+        elif result_layout(gemm):
+            code.store_wait()
+        for strip, part, accumulator in zip(self._strips, parts, sums, strict=True):
+            staging = strip.staging[consumer] if strip.staging else None
+            residual = [code.loaded_like(staging, accumulator).to(FLOAT32)] if staging and self._residual else []
+            values = epilogue(code, gemm, accumulator, part.row, part.batch, part.column, residual).values
+            if staging and strip.result:
+                code.store_async(strip.result, self._origin(origin, column, strip), staging, values)
+                continue
+            if staging:  # another layout needs ranges of its own
+                values = code.coalesced(values, staging, self._vector())
+                part = self._tiling.part(origin, self._box, part.batch, column + strip.start, strip.width)
+            _, address = gemm.output_element(part.row, part.batch, part.column)
+            code.store_result(address, values, part.ranges, values.shape, gemm.output_guard(part.row, part.batch))
+
+    def _vector(self) -> int:
+        """How many outputs a thread can store at once."""
+        gemm, result = self._gemm, self._gemm.result
+        strides = (divisor(stride) for stride in result.strides if stride != 1)
+        return math.gcd(min(result.alignment, ALIGNMENT) // result.dtype.itemsize, divisor(gemm.result_n), *strides)
+
+
+def _without_residual(gemm: GemmProblem) -> tuple[Operand | None, GemmProblem]:
+    """Finds an operand that the epilogue reads just as TMA writes the result, which TMA can then fetch in advance.
+
+    Returns it, and the GEMM with a second accumulator in the place of that read.
+    """
+    result = gemm.result
+    if gemm.halves > 1 or result.dtype not in HALF_TYPES or not result_layout(gemm):
+        return None, gemm
+    for node in scalars.walk(gemm.epilogue):
+        if node.op != "read" or node.value.dtype != result.dtype or node.args[1:] != read(node.value, 0).args[1:]:
+            continue
+        offset, strides = affine(node.args[0].value, axes(result.shape)) or (None, ())
+        operand = dataclasses.replace(node.value, shape=result.shape, strides=strides)
+        if offset == 0 and result_layout(gemm, operand):
+            changed = copy.copy(gemm)
+            changed.epilogue = scalars.replace(gemm.epilogue, {node: scalars.accumulator(1)})
+            return operand, changed
+    return None, gemm
