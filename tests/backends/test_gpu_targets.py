@@ -109,6 +109,7 @@ def instruction_of(target, math):
         ("large convolution", "fp16", "HaloGemm"),
         ("large INT8 convolution", "int8", "WarpSpecializedGemm"),
         ("attention in FP16", "fp16", "WarpSpecializedAttention"),
+        ("causal attention of 72", "fp16", "SkippingAttention"),
     ],
 )
 def test_gluon_builds_for_hopper(case, precision, tactic, monkeypatch):
@@ -120,8 +121,9 @@ def test_gluon_builds_for_hopper(case, precision, tactic, monkeypatch):
 
     monkeypatch.setattr(ws_gemm_offers, "MOST_TIMED", None)
     monkeypatch.setattr(cuda, "BACKEND", dataclasses.replace(cuda.BACKEND, families=[family, *cuda.BACKEND.families]))
-    last = launches(build(CASES[case][0], "auto", target="sm_90", precision=precision))[-1]
-    assert last.tactic.startswith(tactic) and all(each.box for each in last.kernel.maps)
+    built = launches(build(CASES[case][0], "auto", target="sm_90", precision=precision))
+    (launch,) = (each for each in built if each.tactic.startswith(tactic))
+    assert all(each.box for each in launch.kernel.maps)
 
 
 def test_a_family_falls_back_on_its_smallest_tactic_and_not_on_loops(monkeypatch):

@@ -128,9 +128,27 @@ def test_attention(head, keys, options, is_masked, hopper):
     feed = halves(q=noise(1, 3, 200, head), k=noise(1, 3, keys, head, seed=1), v=noise(1, 3, keys, head, seed=2))
     tail = "p = Softmax(b)"
     if is_masked:  # some rows see no key
-        feed["mask"] = np.where(np.arange(200)[:, None] % 7 > np.arange(keys) % 5, 0, -np.inf).astype("f2")
+        feed["mask"] = np.where(np.arange(600).reshape(3, 200, 1) % 7 > np.arange(keys) % 5, 0, -np.inf).astype("f2")
         tail = "c = Add(b, mask) s = Softmax(c) n = IsNaN(s) p = Where(n, zero, s)"
     body = f"t = Transpose<perm=[0,1,3,2]>(k) a = MatMul(q, t) b = Mul(a, scale) {tail} y = MatMul(p, v)"
     with forcing("Attention", choose):
         engine = agrees(model(body, feed, scale=np.float16(0.125), zero=np.float16(0)), feed, device=hopper)
     assert engine.report.layers[-1].tactic.startswith("WarpSpecializedAttention")
+
+
+@pytest.mark.parametrize(("head", "reach", "blocks"), [(128, 1000, 3), (40, 150, 2), (64, 0, 20)])
+def test_attention_skips_masked_keys(head, reach, blocks, hopper):
+    """The first queries see no key, and with a reach of 0 none does. Those get the mean of all values."""
+
+    def choose(layer, context):
+        return dataclasses.replace(attention_offers.offer_warp_specialized(layer, context)[0], blocks=blocks)
+
+    feed = halves(q=noise(2, 430, head), k=noise(2, 401, head, seed=1), v=noise(2, 401, head, seed=2))
+    feed |= {"positions": np.arange(-29, 401)[:, None]}
+    body = """age = Sub(positions, keys) past = GreaterOrEqual(age, zero) near = Less(age, reach) seen = And(past, near)
+        t = Transpose<perm=[0,2,1]>(k) a = MatMul(q, t) b = Mul(a, scale) c = Where(seen, b, lowest)
+        p = Softmax(c) y = MatMul(p, v)"""
+    numbers = {"keys": np.arange(401), "zero": 0, "reach": reach, "scale": np.float16(0.125)}
+    with forcing("Attention", choose):
+        engine = agrees(model(body, feed, **numbers, lowest=np.finfo("f2").min), feed, device=hopper)
+    assert engine.report.layers[-1].tactic.startswith("SkippingAttention")

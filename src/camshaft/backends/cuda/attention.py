@@ -14,8 +14,8 @@ from camshaft.backends.tactic import Code
 from camshaft.ir.extents import Extent, Shape, ceil_divide, product
 from camshaft.ir.indexing import axes, bind
 from camshaft.ir.layer import Layer, Operand
-from camshaft.ir.primitives import LOWEST_ROW_MAX, Attention, KeyRange
-from camshaft.ir.scalars import BOOL, FLOAT32, Scalar
+from camshaft.ir.primitives import Attention, KeyRange
+from camshaft.ir.scalars import FLOAT32, Scalar
 from camshaft.program.target import Target
 
 
@@ -107,8 +107,7 @@ class AttentionGenerator:
         with code.loop(count) as number:
             self._attend(softmax, queries, block_of(number), self.op.scores)
 
-        is_lost = code.mask_of([self.rows], elementwise(f"({row_max} <= {LOWEST_ROW_MAX})", BOOL, row_max))
-        with code.block(f"if tl.max({is_lost}.to(tl.int32)) > 0"):
+        with code.block(f"if {softmax.any_row_is_lost(self.rows)}"):
             count, block_of = blocks.around(visible, blocks.all)
             with code.loop(count, options="num_stages=1") as number:
                 self._attend(softmax, queries, block_of(number), self.op.scores)

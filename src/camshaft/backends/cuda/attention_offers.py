@@ -10,6 +10,7 @@ from camshaft.backends.cuda.tensor_cores import Math
 from camshaft.backends.cuda.tensor_maps import ALIGNMENT
 from camshaft.backends.cuda.tile import next_power_of_two
 from camshaft.backends.cuda.ws_attention import QUERY_STAGES, WarpSpecializedAttention
+from camshaft.backends.cuda.ws_attention_ranges import SkippingAttention
 from camshaft.backends.tactic import Tactic, TacticContext
 from camshaft.ir.extents import product
 from camshaft.ir.indexing import concrete
@@ -73,23 +74,25 @@ def offer_tma(layer: Layer, context: TacticContext) -> list[Tactic]:
 
 
 def offer_warp_specialized(layer: Layer, context: TacticContext) -> list[Tactic]:
-    """These skip no keys, and move the queries and the outputs by TMA as well."""
+    """These move the queries and the outputs by TMA as well."""
     op, result, target = _as_tma_attention(layer, context), layer.result, context.target
     if not op or _padded_head(op) > 128 or op.queries.dtype != op.keys.dtype or not suits_gluon(layer):
         return []
-    is_whole = result.dtype.itemsize <= 2 and result.shape[-1] * result.dtype.itemsize % ALIGNMENT == 0
+    is_whole = result.shape[-1] * result.dtype.itemsize % ALIGNMENT == 0
     if not (is_whole and tma_layout(op.queries, False) and tma_layout(result, False)):
         return []
     arithmetic, split_head = Math.of(op.values.dtype, target), _can_split(op)
     keys, values = (sum(part.width for part in head_parts(x.shape[-1], split_head)) for x in (op.queries, op.values))
-    tactics: list[Tactic] = []
-    for consumers, ping_pong in (3, True), (2, True), (2, False):
-        room = target.shared_bytes - RESERVED_BYTES - 2 * consumers * WGMMA_ROWS * (QUERY_STAGES * keys + values)
+    family, tactics = SkippingAttention if op.key_range else WarpSpecializedAttention, list[Tactic]()
+    for consumers, ping_pong in [(3, True)] * (not op.key_range) + [(2, True), (2, False)]:
+        room = (
+            target.shared_bytes
+            - RESERVED_BYTES
+            - consumers * WGMMA_ROWS * (2 * QUERY_STAGES * keys + result.dtype.itemsize * values)
+        )
         stages = min(room // (2 * 128 * (keys + values)), 4)
         if stages >= 2 and (consumers == 2 or values <= 64):  # three consumers have fewer registers
-            tactics.append(
-                WarpSpecializedAttention(consumers, 128, stages, target.units, arithmetic, split_head, ping_pong)
-            )
+            tactics.append(family(consumers, 128, stages, target.units, arithmetic, split_head, ping_pong))
     return tactics
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from camshaft.backends.cuda.gluon import GluonWriter, SharedTile, SharedTiles
 from camshaft.backends.cuda.tensor_maps import Descriptor, TmaLayout, supported_layout
 from camshaft.backends.cuda.tile import COLUMN, ROW, Orientation, Tile, next_power_of_two
 from camshaft.backends.cuda.writer import CudaWriter
@@ -110,3 +111,27 @@ class KeyValueLoader:
         box = descriptor.load(*stored_head(self._operand, self._head), key_block * self._block_n, part.start)
         tile = self._code.variable(box.reshaped((self._block_n, part.width)))
         return tile.transposed() if self._transposed else tile
+
+
+class HeadSlots:
+    """Room in shared memory for blocks of an operand's rows, with a tile for each part of the head."""
+
+    def __init__(
+        self,
+        code: GluonWriter,
+        operand: Operand,
+        parts: Sequence[HeadPart],
+        rows: int,
+        count: int,
+        is_key: bool = False,
+    ) -> None:
+        self.operand, self.parts, self._code = operand, parts, code
+        self.descriptors = head_descriptors(code, operand, parts, rows, is_key)
+        self._tiles = [SharedTiles(code, "slots", count, each.dtype, each.box) for each in self.descriptors]
+
+    def __getitem__(self, slot: Extent) -> list[SharedTile]:
+        return [tiles[slot] for tiles in self._tiles]
+
+    def load(self, slot: Extent, head: Sequence[Extent], row: Extent, barrier: str) -> None:
+        for descriptor, part, tile in zip(self.descriptors, self.parts, self[slot], strict=True):
+            self._code.load_async(descriptor, (*stored_head(self.operand, head), row, part.start), tile, barrier)

@@ -20,7 +20,7 @@ from camshaft.backends.tactic import Code
 from camshaft.ir.extents import Extent, Shape, ceil_divide, minimum
 from camshaft.ir.layer import Layer, Operand
 from camshaft.ir.primitives import expressions
-from camshaft.ir.scalars import UINT8, DType, walk
+from camshaft.ir.scalars import INT32, UINT8, DType, walk
 from camshaft.program.target import Feature, Target
 
 WARPGROUP = 4  # warps
@@ -102,8 +102,21 @@ class GluonWriter(CudaWriter):
         first = self.program_id(minimum(tiles, blocks))
         return first, self.position(self.index(ceil_divide(tiles - first, blocks)), tiles + 1)
 
-    def laid_out_like(self, column: Tile, accumulator: Tile) -> Tile:
-        return Tile(f"gl.convert_layout({column}, {accumulator}.type.layout)", column.dtype, column.shape)
+    def laid_out_like(self, tile: Tile, accumulator: Tile) -> Tile:
+        return Tile(f"gl.convert_layout({tile}, {accumulator}.type.layout)", tile.dtype, tile.shape)
+
+    def spread_column(self, start: Extent, length: int) -> Tile:
+        """A column of consecutive positions that meets no accumulator, and so has a layout of its own."""
+        layout = "gl.SliceLayout(1, gl.BlockedLayout([1, 1], [32, 1], [gl.num_warps(), 1], [0, 1]))"
+        return Tile(f"{self.index(start)} + gl.arange(0, {length}, {layout})[:, None]", INT32, (length, 1))
+
+    def mma(self, a: SharedTile | Tile, b: Tile, accumulator: Tile) -> Tile:
+        """`a @ b + accumulator` in 16 bits by Ampere's MMA, which needs no shared memory and no wait."""
+        layout = f"gl.NVMMADistributedLayout([2, 0], [{WARPGROUP}, 1], [16, 8])"
+        left, right = (f"gl.DotOperandLayout({side}, {layout}, 2)" for side in range(2))
+        left = f"{a}.load({left})" if isinstance(a, SharedTile) else f"gl.convert_layout({a}, {left})"
+        total = f"hopper.mma_v2({left}, gl.set_auto_layout({b}, {right}), gl.convert_layout({accumulator}, {layout}))"
+        return self.laid_out_like(Tile(total, accumulator.dtype, accumulator.shape), accumulator)
 
     def as_left_operand(self, tile: Tile, accumulator: Tile, arithmetic: Math) -> Tile:
         """An accumulator's values as the left operand of a wgmma into another. They stay in their registers."""

@@ -9,6 +9,7 @@ from camshaft.backends.cuda.writer import CudaWriter
 from camshaft.backends.reads import Coordinates, with_reads
 from camshaft.ir import scalars
 from camshaft.ir.extents import Extent, at_most
+from camshaft.ir.primitives import LOWEST_ROW_MAX
 from camshaft.ir.scalars import BOOL, FLOAT32, Scalar
 
 LOG2_E = math.log2(math.e)
@@ -27,10 +28,17 @@ class OnlineSoftmax:
 
     def step(self, products: Tile, score: Scalar, at: Coordinates, key: Extent) -> tuple[Tile, Tile]:
         """Scores a block of keys. Returns their probabilities, and the factor by which to rescale the accumulators."""
-        code, row_max, row_sum, scale = self._code, self.row_max, self.row_sum, plain_scale(score)
-        scores = products if scale else code.value(with_reads(score), at, [products])
-        if mask := code.mask_of([key]):
-            scores = code.let(where(mask, scores, MINUS_INFINITY))
+        scale = plain_scale(score)
+        return self.update(self.scores(products, scalars.accumulator(0) if scale else score, at, key), scale)
+
+    def scores(self, products: Tile, score: Scalar, at: Coordinates, key: Extent) -> Tile:
+        """A block's scores, with -inf past the last key."""
+        scores, mask = self._code.value(with_reads(score), at, [products]), self._code.mask_of([key])
+        return self._code.let(where(mask, scores, MINUS_INFINITY)) if mask else scores
+
+    def update(self, scores: Tile, scale: float | None = None) -> tuple[Tile, Tile]:
+        """The rest of a `step`. If there is a `scale`, the scores are yet to be multiplied by it."""
+        code, row_max, row_sum = self._code, self.row_max, self.row_sum
 
         def per_row(expression: str) -> Tile:
             return Tile(expression, FLOAT32, row_max.shape)
@@ -46,6 +54,11 @@ class OnlineSoftmax:
         code.assign(row_sum, per_row(f"{row_sum} * {rescale} + tl.sum({probs}, 1, keep_dims=True)"))
         code.assign(row_max, new_max)
         return probs, rescale
+
+    def any_row_is_lost(self, rows: Extent) -> str:
+        """The condition that some query has no score yet that outweighs a masked key's."""
+        is_low = elementwise(f"({self.row_max} <= {LOWEST_ROW_MAX})", BOOL, self.row_max)
+        return f"tl.max({self._code.mask_of([rows], is_low)}.to(tl.int32)) > 0"
 
     def scaled(self, accumulator: Tile, factor: Tile) -> Tile:
         """The expression that multiplies each row of an accumulator by its factor."""

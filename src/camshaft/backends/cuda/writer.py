@@ -159,9 +159,9 @@ class CudaWriter(IndexWriter):
         arguments = [each for each in (pointers, value, mask, options) if each]
         self.write(f"tl.store({', '.join(map(str, arguments))})")
 
-    def laid_out_like(self, column: Tile, accumulator: Tile) -> Tile:
-        """A column with its rows in the same threads as the accumulator's. Plain Triton sees to that by itself."""
-        return column
+    def laid_out_like(self, tile: Tile, accumulator: Tile) -> Tile:
+        """A tile with its rows in the same threads as the accumulator's. Plain Triton sees to that by itself."""
+        return tile
 
     def prefetch(self, pointers: PointerTile) -> None:
         """Fetches the cache lines into L2."""
