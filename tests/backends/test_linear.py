@@ -22,6 +22,7 @@ from support.tactics import each_tactic
 
 from camshaft.autotune.worker_pool import WORKERS
 from camshaft.backends.cpu import block_dot
+from camshaft.cli.trtexec.exports import profile
 from camshaft.program.target import Feature
 from camshaft.runtime.cpu.targets import supported_instruction_sets
 
@@ -117,3 +118,9 @@ def test_low_bit_kernels_compile_for_absent_hardware(target):
     (layer,) = build(proto, "auto", target=target, shapes=tuned_for(1 if target == "sm_90" else 9, proto)).report.layers
     assert layer.tactic.split()[0] in ("Strips", "Gemv", "LinearGemm")
     assert not any(trial.problem for trial in layer.trials)
+
+
+def test_the_plan_for_a_prompt_can_be_profiled(any_gpu):
+    """It has more layers than the token's, which the report describes."""
+    engine = build(decoder(), any_gpu, shapes=shapes_of(step(1, 5)))
+    assert len(profile(engine, step(60, 0), count=1)[1:]) > len(engine.report.layers)

@@ -19,7 +19,7 @@ from camshaft.runtime.engine import Engine
 from camshaft.timing.query import Query
 from camshaft.tools.inspect.layer_kinds import LayerKind
 from camshaft.tools.measuring.profile import time_layers
-from camshaft.tools.measuring.steps import all_steps, layers_by_segment
+from camshaft.tools.measuring.steps import all_steps, layers_by_segment, reported_layer
 
 Entry = dict[str, Any]
 LAYER_TYPES = {"Conv": "Convolution", "Depthwise": "Convolution", "ConvTranspose": "Deconvolution"}
@@ -69,9 +69,9 @@ def profile(engine: Engine, inputs: Mapping[str, Any], count: int) -> list[Entry
     total = sum(map(sum, samples.values())) or 1
     entries: list[Entry] = [{"count": count}]
     for (place, number), ms in samples.items():
-        step = steps[place]
+        step, name = steps[place], rounds[0][place, number].name
         entries.append({
-            "name": step.name if isinstance(step, HostStep) else _name(layers[id(step)][number]),
+            "name": name if isinstance(step, HostStep) else _name(reported_layer(layers[id(step)], number, name)),
             "timeMs": sum(ms),
             "averageMs": statistics.fmean(ms),
             "medianMs": statistics.median(ms),

@@ -21,7 +21,7 @@ from camshaft.runtime.inner_tensors import inner_tensors
 from camshaft.runtime.watching import ResolvedPlan, Watcher
 from camshaft.tools.convert.checks import made_up_feeds
 from camshaft.tools.measuring.bench import sample_inputs
-from camshaft.tools.measuring.steps import layers_by_segment
+from camshaft.tools.measuring.steps import layers_by_segment, reported_layer
 
 Arrays = Mapping[str, np.ndarray]
 Shapes = Mapping[str, tuple[int, ...]]
@@ -119,8 +119,9 @@ class EngineSide(ComparisonSide):
                     continue
                 pending.remove(name)
                 if location.after >= 0:
-                    layer = layers[id(resolved.segment)][location.after]
-                    receive(name, array, Producer(layer.name, layer.kind, layer.nodes, layer.tactic))
+                    launch = resolved.plan.launches[location.after]
+                    nodes = reported_layer(layers[id(resolved.segment)], location.after, launch.name).nodes
+                    receive(name, array, Producer(launch.name, launch.kind, nodes, launch.tactic))
                 elif host := hosts.get(resolved.segment.inputs[location.region].name):
                     receive(name, array, Producer(host.name, type(host.work).__name__))
 

@@ -13,7 +13,7 @@ from camshaft.runtime.engine import Engine
 from camshaft.runtime.watching import ResolvedPlan, Watcher
 from camshaft.timing.compute import StepClock
 from camshaft.tools.measuring.roofline import Peaks
-from camshaft.tools.measuring.steps import all_steps, layers_by_segment
+from camshaft.tools.measuring.steps import all_steps, layers_by_segment, reported_layer
 
 RUNS = 7
 LayerKey = tuple[int, int]  # a step's place in `all_steps`, and a launch's number in it
@@ -76,7 +76,8 @@ def _launches(
     for number, seconds in zip(calls, times, strict=True):
         launch = resolved.plan.launches[number]
         operations, traffic = (evaluate(count, resolved.sizes) for count in (launch.operations, launch.traffic))
-        roofline, bound = peaks.roofline(operations, traffic, layers[number].precision) if peaks else (None, "")
+        precision = reported_layer(layers, number, launch.name).precision
+        roofline, bound = peaks.roofline(operations, traffic, precision) if peaks else (None, "")
         seconds = max(seconds, 1e-9)
         speeds = operations / seconds / 1e9, traffic / seconds / 1e9
         ms = 1e3 * runs * seconds

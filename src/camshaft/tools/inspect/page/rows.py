@@ -117,7 +117,10 @@ class PageRows:
             self.arenas.append(_arena(plan, len(ports), first))
 
     def _time(self, step: Segment | HostStep, number: int) -> LayerTime | None:
-        return self._times.get((self._places[id(step)], number))
+        """None if the timed call took another plan, which has another layer there."""
+        time = self._times.get((self._places[id(step)], number))
+        is_other = time and isinstance(step, Segment) and time.name != step.plans[0].launches[number].name
+        return None if is_other else time
 
 
 def _arena(plan: Plan, first_region: int, first_row: int) -> ArenaMap:
