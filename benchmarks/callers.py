@@ -10,7 +10,7 @@ from encoder import encoder, tokens_for
 
 import camshaft
 
-ROUNDS, SECONDS = 3, 0.4
+ROUNDS, SECONDS = 5, 1.0
 
 
 def rate(engine, feed):

@@ -1,15 +1,17 @@
-"""Recurrent layers that are too large for one thread block, and so run in a cooperative launch."""
+"""Recurrent layers whose weights stay on the chip: in one thread block, or in those of a cooperative launch."""
 
 import dataclasses
 
 import pytest
 from support.kernel_cases import CASES
 from support.models import agrees, build
+from support.tactics import forcing
 
 import camshaft
 from camshaft.backends import cuda
 from camshaft.backends.cuda import rnn
 from camshaft.backends.cuda.rnn_cooperative import CooperativeRnn
+from camshaft.backends.cuda.rnn_resident import ResidentRnn
 from camshaft.runtime import devices
 from camshaft.tools.inspect import engines
 
@@ -54,3 +56,12 @@ def test_tools_do_not_run_an_engine_on_too_small_a_gpu(simulated, cooperative, m
     assert isinstance(stored.without_rebuilding("auto", None), camshaft.Engine)
     engine.device.target = dataclasses.replace(engine.device.target, units=2)
     assert stored.without_rebuilding("auto", None) is None
+
+
+@pytest.mark.parametrize("name", ["lstm", "gru"])
+@pytest.mark.parametrize("block_batch", [1, 8])
+def test_weights_that_stay_in_registers(name, block_batch, any_gpu):
+    proto, feeds = CASES[name]
+    with forcing("Recurrent", lambda *_: ResidentRnn(block_batch)):
+        engine = agrees(proto, *feeds, device=any_gpu, precision="fp16")
+    assert any(layer.tactic.startswith("ResidentRnn") for layer in engine.report.layers)

@@ -10,7 +10,6 @@ import itertools
 import linecache
 import os
 import tempfile
-import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -115,26 +114,19 @@ def _typed_source(code: Code) -> Any:
     return (GluonASTSource if is_gluon else triton.compiler.ASTSource)(function, signature, {}, attributes)
 
 
+def _gluon_kernel(source: str) -> Any:
+    """The kernel, with the partitions that it calls."""
+    from camshaft.backends.cuda.gluon_names import NAMES, jit
+
+    functions = define(source, **NAMES)
+    scope = functions["kernel"].__globals__
+    scope |= {name: jit(function) for name, function in functions.items()}
+    return scope["kernel"]
+
+
 def _descriptor_type(tensor_map: TensorMap, has_layout: bool) -> str:
     layout = f",{shared_layout(tensor_map.dtype, tensor_map.block)}" if has_layout else ""
     return f"tensordesc<{signature_type(tensor_map.dtype)}{list(tensor_map.block)}{layout}>"
-
-
-def _gluon_kernel(source: str) -> Any:
-    """The kernel, with its partitions. To them, `tl` is Triton's language with Gluon's functions where it has any."""
-    import triton.language
-    from triton.experimental import gluon
-    from triton.experimental.gluon.language.nvidia import hopper
-
-    tl, tma = types.ModuleType("tl"), hopper.tma
-    vars(tl).update(vars(triton.language) | vars(gluon.language))
-    names = {"tl": tl, "gl": gluon.language, "hopper": hopper, "mbarrier": hopper.mbarrier, "tma": tma}
-    names["tma_load"] = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # as Triton 3.6 calls it
-    names["tma_store"] = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
-    functions = define(source, **names, joined=gluon.language._core.builtin(_joined))
-    scope = functions["kernel"].__globals__
-    scope |= {name: gluon.jit(function) for name, function in functions.items()}
-    return scope["kernel"]
 
 
 def _with_resources(kernel: Kernel, metadata: dict[str, Any], target: Target) -> Kernel:
@@ -170,15 +162,3 @@ def _triton_settings(assembler: Assembler) -> Iterator[None]:
         knobs.compilation.disable_line_info = True
         knobs.nvidia.ptxas = knobs.nvidia.ptxas_blackwell = assembler.path
         yield
-
-
-def _joined(tiles: Any, first: Any, count: Any, shape: Any, layout: Any, _semantic: Any = None) -> Any:
-    """Gluon's view of `count` neighbouring tiles of an array as one.
-
-    Triton 3.6 cannot slice an array there, and later releases do not let a view outgrow what it is taken from.
-    """
-    if hasattr(tiles, "reinterpret"):
-        return tiles.slice(first, count, _semantic=_semantic).reinterpret(
-            tiles.dtype, shape, layout, _semantic=_semantic
-        )
-    return tiles.index(first, _semantic=_semantic)._reinterpret(tiles.dtype, shape, layout, _semantic=_semantic)

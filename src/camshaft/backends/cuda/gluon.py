@@ -34,7 +34,7 @@ REGISTERS = {1: (128, 216, 40), 2: (168, 232, 40), 3: (128, 160, 32)}
 
 @dataclass(frozen=True)
 class GluonCode(Code):
-    registers: int = 0  # of each thread at launch, before the partitions share them out
+    registers: int | None = None  # of each thread at launch, if partitions then share them out
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from camshaft.backends.loop_nest import (
 from camshaft.backends.reads import NO_OFFSET, Coordinates
 from camshaft.backends.tactic import Code, Tactic, TacticContext
 from camshaft.ir.extents import Extent, at_most, ceil_divide, divisor, product, substitute
-from camshaft.ir.indexing import unflatten
+from camshaft.ir.indexing import is_static, unflatten
 from camshaft.ir.layer import Layer
 from camshaft.ir.linear import Linear
 from camshaft.ir.primitives import Contraction, Conv, Primitive, Reduce
@@ -75,7 +75,8 @@ class Pointwise(LoopTactic):
         """Starts the loads of the epilogue's constants, and of a filter's if they leave registers to spare."""
         for at in () if nest.writes_inner else points:
             code.read_ahead(nest.body, at, constants=True)
-        if nest.is_unrolled and not (self.rolled or self.patch or nest.writes_inner) and self.block <= 4 * THREADS:
+        is_unrolled = nest.is_unrolled and is_static(each.extent for each in nest.inner) and not self.rolled
+        if is_unrolled and not self.patch and not nest.writes_inner and self.block <= 4 * THREADS:
             for inner, reduction in itertools.product(each_point(nest.inner, code.loop), nest.reductions):
                 code.read_ahead(reduction.term, points[0] | inner, constants=True)
 

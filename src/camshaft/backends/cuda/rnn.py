@@ -1,8 +1,10 @@
 """Chooses among the kernels that run a whole recurrent layer, in both directions, by the size of its weights."""
 
+from camshaft.backends.cuda.gluon import suits_gluon
 from camshaft.backends.cuda.rnn_cell import padded_hidden
 from camshaft.backends.cuda.rnn_cooperative import MAX_GATES, CooperativeRnn
 from camshaft.backends.cuda.rnn_persistent import PersistentRnn
+from camshaft.backends.cuda.rnn_resident import WIDEST_BATCH, ResidentRnn
 from camshaft.backends.cuda.rnn_streaming import StreamingRnn
 from camshaft.backends.cuda.tensor_cores import Math
 from camshaft.backends.cuda.tile import next_power_of_two
@@ -27,7 +29,7 @@ def offer(layer: Layer, context: TacticContext) -> list[Tactic]:
     streaming = StreamingRnn(min(k, widest), num_warps=4, math=math)
     smallest = StreamingRnn(16, num_warps=4, math=math)  # fits any GPU
     if max(gates, 1) * k * row_bytes <= _room_in_one_block(math, target):
-        resident = _persistent(k, math, target)
+        resident = _resident(layer, math, context) + _persistent(k, math, target)
     elif layer.weights is not None and all(0 < len(group.gates) <= MAX_GATES for group in op.gate_groups):
         resident = _cooperative(layer, len(op.gate_groups) * MAX_GATES * row_bytes, math, context)
     else:
@@ -47,6 +49,15 @@ def _room_in_one_block(math: Math, target: Target) -> int:
     if not math.has_tensor_cores(target):
         return REGISTER_BYTES
     return min(REGISTER_BYTES, target.shared_bytes - STATE_BYTES)
+
+
+def _resident(layer: Layer, math: Math, context: TacticContext) -> list[Tactic]:
+    """While there are SMs to spare, each sample gets one."""
+    is_16_bit = math in (Math.FP16, Math.BF16) and context.target.has(Feature.AMPERE_MMA)
+    if not is_16_bit or layer.weights is None or not suits_gluon(layer):
+        return []
+    directions, batch = map(context.hint, layer.result.shape[1:3])
+    return [ResidentRnn(1 if directions * batch <= context.target.units else WIDEST_BATCH, math)]
 
 
 def _persistent(k: int, math: Math, target: Target) -> list[Tactic]:

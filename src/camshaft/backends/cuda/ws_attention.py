@@ -87,7 +87,12 @@ class OverlappedGenerator:
                 code.store_wait()
         with code.partition("producer"), self._each_tile() as tile:
             self._produce(tile)
-        return code.finish_partitions(minimum(product(self.counts), self.tactic.blocks))
+        return code.finish_partitions(minimum(product(self._shares), self.tactic.blocks))
+
+    @property
+    def _shares(self) -> Shape:
+        """The grid of what the blocks take in turn."""
+        return self.counts
 
     @contextlib.contextmanager
     def _each_tile(self) -> Iterator[QueryTile]:

@@ -11,7 +11,7 @@ from camshaft.backends.cuda.online_softmax import OnlineSoftmax
 from camshaft.backends.cuda.tile import Tile, full
 from camshaft.backends.cuda.ws_attention import OverlappedGenerator, QueryTile, WarpSpecializedAttention
 from camshaft.backends.tactic import Code
-from camshaft.ir.extents import LARGEST_SIZE, Extent, ceil_divide, maximum, minimum, product
+from camshaft.ir.extents import LARGEST_SIZE, Extent, Shape, ceil_divide, maximum, minimum, product
 from camshaft.ir.layer import Layer
 from camshaft.ir.primitives import Attention
 from camshaft.ir.scalars import INT32
@@ -32,25 +32,22 @@ class SkippingAttention(WarpSpecializedAttention):
 class _Generator(OverlappedGenerator):
     _unmasked: KeySpan  # of the present tile
 
+    @property
+    def _shares(self) -> Shape:
+        """A block takes two tiles at a time, one from each end. Under a causal mask, all pairs have equal work."""
+        return (*self.counts[:-1], ceil_divide(self.counts[-1], 2))
+
     @contextlib.contextmanager
     def _each_tile(self) -> Iterator[QueryTile]:
-        """Under a causal mask the last queries have most work. They come first, and the blocks take them in zigzag."""
-        code, blocks, tiles = self.code, self.tactic.blocks, product(self.counts)
-        block = code.program_id(minimum(tiles, blocks))
-
-        def place_in(lap: Extent) -> Extent:
-            return block + lap % 2 * (blocks - 1 - 2 * block)
-
-        count = tiles // blocks + minimum(maximum(tiles % blocks - place_in(tiles // blocks), 0), 1)
+        code, blocks, last = self.code, self.tactic.blocks, self.counts[-1] - 1
+        first, count = code.own_tiles(product(self._shares), blocks)
         iterations = code.variable(full((), 0, INT32), "iterations")
         code.pdl_wait()
-        with code.loop(code.position(code.index(count), tiles + 1)) as number:
-            *samples, heads, query_blocks = self.counts if len(self.counts) > 1 else (1, *self.counts)
-            position = code.position(code.index(number * blocks + place_in(number)), tiles)
-            *sample, from_end, last = code.coordinates(position, (*samples, query_blocks, heads))
-            head, first_row = (*sample, last)[: len(self.counts) - 1], (query_blocks - 1 - from_end) * self.block_m
-            keys = self._visible_keys(head, first_row)
-            yield QueryTile(number, head, first_row, keys, code.position(iterations, LARGEST_SIZE))
+        with code.loop(2 * count) as number:
+            *head, pair = code.coordinates(first + number // 2 * blocks, self._shares)
+            query_block = code.position(code.index(last - pair + number % 2 * (2 * pair - last)), last + 1)
+            keys = self._visible_keys(head, first_row := query_block * self.block_m)
+            yield QueryTile(number, tuple(head), first_row, keys, code.position(iterations, LARGEST_SIZE))
             code.write(f"{iterations} += {code.index(keys.count)}")
 
     def _visible_keys(self, head: Sequence[Extent], first_row: Extent) -> KeySpan:
