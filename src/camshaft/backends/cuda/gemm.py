@@ -108,7 +108,7 @@ class _Generator:
     def _read_ahead(self, constants: bool) -> None:
         """Starts the epilogue's loads ahead of the main loop, if the tile is small enough to leave them registers."""
         tactic, gemm, row = self.tactic, self.gemm, unflatten(self.rows, self.gemm.m_shape)
-        if tactic.block_m * tactic.block_n <= SMALL_TILE * tactic.num_warps:
+        if tactic.block_m * tactic.block_n <= SMALL_TILE * tactic.num_warps and self.code.target.has(Feature.PDL):
             with self.code.guarded(gemm.output_guard(row, self.batch)):
                 self.code.read_ahead(gemm.epilogue, gemm.output_element(row, self.batch, self.columns)[0], constants)
 

@@ -6,10 +6,8 @@ entry. So the weights of several layers are on their way while an earlier one st
 
 import functools
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-from camshaft.backends import reads
 from camshaft.backends.cuda import operations
 from camshaft.backends.cuda.linear_parts import STRIP_WIDTH, Codes, ColumnTile, LinearTactic, input_tile
 from camshaft.backends.cuda.row_reductions import row_statistics
@@ -20,7 +18,7 @@ from camshaft.backends.tactic import Code, Tactic, TacticContext, ranked
 from camshaft.ir.extents import Extent
 from camshaft.ir.layer import Layer
 from camshaft.ir.linear import Linear
-from camshaft.ir.scalars import FLOAT32, Scalar, walk
+from camshaft.ir.scalars import FLOAT32
 from camshaft.passes.linear import FEW_ROWS
 from camshaft.program.target import Feature, Target
 
@@ -54,9 +52,11 @@ class Gemv(LinearTactic):
         code.pdl_trigger()
         weights = tile.load_codes(0, block_k) if problem.packed else tile.load_floats(0, block_k)
         self._prefetch_later_tiles(code, problem, number)
-        _load_ahead(code, expressions, only_constants=True)
+        for root, at in expressions:
+            code.read_ahead(root, at, constants=True)
         code.pdl_wait(triggers=False)
-        _load_ahead(code, expressions, only_constants=False)
+        for root, at in expressions:
+            code.read_ahead(root, at, constants=False)
         statistics = row_statistics(code, problem.statistics, (1, block_k), lambda: iter([(input_at, k)]))
         x = input_tile(code, problem, row, k, (1, block_k), statistics)
         products = [
@@ -80,17 +80,6 @@ class Gemv(LinearTactic):
 
 def _block_k(problem: LinearProblem) -> int:
     return max(next_power_of_two(problem.k), 32)
-
-
-def _load_ahead(
-    code: CudaWriter, expressions: Sequence[tuple[Scalar, reads.Coordinates]], only_constants: bool
-) -> None:
-    """Issues the expressions' plain loads now, so that their latencies overlap. Later code finds the values by name."""
-    for root, at in expressions:
-        for node in walk(root):
-            is_plain = node.op == "read" and not any(each.op in ("read", "accumulator") for each in walk(*node.args))
-            if is_plain and (node.value.is_constant or not only_constants):
-                code.value(node, at)
 
 
 def _product(code: CudaWriter, weights: Tile, x: Tile) -> Tile:

@@ -28,7 +28,7 @@ from camshaft.ir.layer import Layer
 from camshaft.ir.linear import Linear
 from camshaft.ir.primitives import Contraction, Conv, Primitive, Reduce
 from camshaft.ir.scalars import BOOL
-from camshaft.program.target import Target
+from camshaft.program.target import Feature, Target
 
 MAX_ROW_IN_REGISTERS = 8192  # elements of a row that are loaded once for all of its reductions
 THREADS = 128  # in a block of 4 warps
@@ -62,7 +62,8 @@ class Pointwise(LoopTactic):
             positions[-1] = [strips[-1] * self.vector + code.arange(0, self.vector, self.vector, ROW)]
         points: list[Coordinates] = [dict(zip(nest.outer, at, strict=True)) for at in itertools.product(*positions)]
 
-        self._read_constants(code, nest, points)
+        if target.has(Feature.PDL):
+            self._read_constants(code, nest, points)
         code.pdl_wait()
         reduced = self._reduce(code, nest, points, shape)
         for inner in each_point(nest.inner if nest.writes_inner else (), code.loop):
@@ -121,7 +122,7 @@ class RowReduction(LoopTactic):
                 )
                 yield delinearize(rows, nest.outer) | delinearize(columns, nest.inner), columns
 
-        if whole_row is not None and nest.writes_inner:
+        if whole_row is not None and nest.writes_inner and target.has(Feature.PDL):
             code.read_ahead(
                 nest.body, delinearize(rows, nest.outer) | delinearize(whole_row, nest.inner), constants=True
             )

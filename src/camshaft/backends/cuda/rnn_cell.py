@@ -9,7 +9,7 @@ from camshaft.ir.extents import Extent, ceil_divide, product
 from camshaft.ir.indexing import axes, bind, concrete
 from camshaft.ir.layer import Operand
 from camshaft.ir.primitives import GateGroup, Recurrent, gate_product
-from camshaft.ir.scalars import Scalar, walk
+from camshaft.ir.scalars import Scalar
 
 BLOCK_BATCH = 16  # samples in a tile, unless the tactic chooses
 
@@ -62,9 +62,8 @@ class CellWriter:
     def prefetch_inputs(self, group: GateGroup, time_step: Extent, units: Extent) -> None:
         """Issues the loads that `update` will need, so that their latency is hidden behind a barrier."""
         at = self._coordinates(self._position(time_step), units)
-        for node in walk(*(with_reads(update) for _, update in group.updates)):
-            if node.op == "read" and all(inner.op != "accumulator" for inner in walk(node)):
-                self.code.value(node, at)
+        for _, update in group.updates:
+            self.code.read_ahead(with_reads(update), at)
 
     def update(
         self, group: GateGroup, time_step: Extent, units: Extent, states: Sequence[Tile], products: Mapping[int, Tile]

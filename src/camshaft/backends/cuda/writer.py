@@ -90,13 +90,13 @@ class CudaWriter(IndexWriter):
         has_fast_form = node.op not in ("tanh", "erf") or self.target.has(Feature.FAST_TANH)
         return operations.apply(node.op, *args, approximate=approximate and has_fast_form)
 
-    def read_ahead(self, root: Scalar, at: Mapping[Atom, Extent], constants: bool) -> None:
-        """Starts an expression's loads, of constants or of the other operands, so that `value` finds them done.
+    def read_ahead(self, root: Scalar, at: Mapping[Atom, Extent], constants: bool | None = None) -> None:
+        """Starts an expression's loads, so that their latency is hidden. `value` later finds them by name.
 
-        This leaves out those whose addresses depend on data. Without PDL there is no wait to fill, and it does nothing.
+        `constants` keeps to those of constants, or to the others. Loads whose addresses depend on data are left out.
         """
-        for node in scalars.walk(scalars.substitute(root, at)) if self.target.has(Feature.PDL) else ():
-            is_wanted = node.op == "read" and node.value.is_constant == constants
+        for node in scalars.walk(scalars.substitute(root, at)):
+            is_wanted = node.op == "read" and constants in (None, node.value.is_constant)
             if is_wanted and not any(each.op in ("read", "accumulator") for each in scalars.walk(*node.args)):
                 self._load(node, self.value, scalars.variables(node))
 
