@@ -18,7 +18,7 @@ from camshaft import UnsupportedError
 from camshaft.autotune import tuner
 from camshaft.autotune.shortlist import Breadth, Shortlist, shortlist
 from camshaft.backends import cuda
-from camshaft.backends.cuda import attention_offers, gemm, ws_gemm_offers
+from camshaft.backends.cuda import attention_offers, gemm_offers, ws_gemm_offers
 from camshaft.backends.cuda.attention import FlashAttention
 from camshaft.backends.cuda.tensor_cores import Math
 from camshaft.program.known_targets import GPUS
@@ -129,7 +129,7 @@ def test_gluon_builds_for_hopper(case, precision, tactic, monkeypatch):
 def test_a_family_falls_back_on_its_smallest_tactic_and_not_on_loops(monkeypatch):
     monkeypatch.setitem(GPUS, "sm_86", dataclasses.replace(GPUS["sm_86"], shared_bytes=8 << 10))
     monkeypatch.setattr(tuner, "breadth_for", lambda *_: Breadth(1, 1, 1))
-    monkeypatch.setattr(gemm, "_estimated_cycles", lambda tactic, *_: -tactic.block_k)
+    monkeypatch.setattr(gemm_offers, "_estimated_cycles", lambda tactic, *_: -tactic.block_k)
     (layer,) = build(CASES["split-K"][0], "auto", target="sm_86", precision="fp16").report.layers
     assert [trial.rejection for trial in layer.trials] == [Rejection.TOO_LARGE, None]
     assert layer.tactic.startswith("Gemm block_m=32 block_n=32")

@@ -12,7 +12,7 @@ from support import family_cases, kernel_cases, quantized_cases
 from support.models import agrees, build
 
 from camshaft.backends import cuda
-from camshaft.backends.cuda import gemm
+from camshaft.backends.cuda import gemm_offers
 from camshaft.program.known_targets import GPUS
 from camshaft.runtime.devices import open_device
 
@@ -65,12 +65,12 @@ def test_large_layers(name, precision, posing):
 @pytest.mark.parametrize("precision", ["fp16", "int8"])
 @pytest.mark.parametrize(
     ("card", "config"),
-    [*(("sm_61", each) for each in gemm.CUDA_CORE_CONFIGS), *(("sm_75", each) for each in gemm.CONFIGS)],
+    [*(("sm_61", each) for each in gemm_offers.CUDA_CORE_CONFIGS), *(("sm_75", each) for each in gemm_offers.CONFIGS)],
     ids=str,
 )
 def test_each_tile_of_a_gemm(config, precision, posing, monkeypatch):
     for table in "CONFIGS", "CUDA_CORE_CONFIGS":
-        monkeypatch.setattr(gemm, table, [config])
+        monkeypatch.setattr(gemm_offers, table, [config])
     proto, feeds = quantized_cases.CASES["odd"] if precision == "int8" else kernel_cases.CASES["matmul"]
     layers = agrees(proto, *feeds, device=posing, precision=precision, tolerance=TOLERANCES[precision]).report.layers
     assert any(layer.tactic.startswith(f"Gemm block_m={config[0]} block_n={config[1]} ") for layer in layers)

@@ -12,7 +12,7 @@ from support.models import agrees
 from support.tactics import each_tactic
 
 from camshaft.backends.cpu.compiler import compile_kernel
-from camshaft.backends.cuda import gemm, ws_gemm_offers
+from camshaft.backends.cuda import gemm_offers, ws_gemm_offers
 from camshaft.backends.tactic import Code
 from camshaft.program.known_targets import CPUS
 from camshaft.program.program import Kernel
@@ -62,7 +62,7 @@ def test_int8_outputs_that_are_stored_one_by_one(gpu, monkeypatch):
     proto, feeds = copy.deepcopy(quantized_cases.CASES["64 filters"])
     proto.graph.node[-1].input[0] = "r"
     monkeypatch.setattr(ws_gemm_offers, "CONFIGS", [ws_gemm_offers.Config(128, (64,), swap_ab=True)])
-    monkeypatch.setattr(gemm, "as_gemm", lambda layer: None)
+    monkeypatch.setattr(gemm_offers, "as_gemm", lambda layer: None)
     agrees(proto, *feeds, device=gpu)
 
 

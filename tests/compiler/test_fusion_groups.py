@@ -6,7 +6,7 @@ from support.models import agrees, kinds, model, noise, weights
 from support.tactics import each_tactic, forcing
 
 from camshaft.autotune.benchmark import Benchmark
-from camshaft.backends.cuda import gemm
+from camshaft.backends.cuda import gemm_offers
 from camshaft.compiler import grouping
 from camshaft.program.report import Trial
 
@@ -45,7 +45,7 @@ def test_a_norm_that_the_epilogue_reads_too_is_still_stored(any_gpu, monkeypatch
     body = f"e = MatMul(x, entry) {NORMS['layer']} m = MatMul(n, square) y = Add(m, n)"
     feed, matrices = {"x": noise(5, 16)}, {"entry": weights(16, 32), "square": weights(32, 32)}
     proto = model(body, feed, gain=noise(32), shift=noise(32, seed=1), **matrices)
-    with forcing("MatMul", lambda layer, context: gemm.offer(layer, context)[-1]):
+    with forcing("MatMul", lambda layer, context: gemm_offers.offer(layer, context)[-1]):
         agrees(proto, feed, device=any_gpu, precision="fp16", effort=1, tolerance=1e-2)
 
 

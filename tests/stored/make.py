@@ -15,7 +15,7 @@ from support.stored_cases import CPU_CASES, CPU_CASES_SINCE_4, GPU_CASES, STORED
 
 from camshaft.autotune import timings
 from camshaft.backends import cuda
-from camshaft.backends.cuda import gemm
+from camshaft.backends.cuda import gemm_offers
 from camshaft.onnx_graph import state
 from camshaft.program.known_targets import GPUS
 from camshaft.program.program import CONVENTION
@@ -44,7 +44,7 @@ if not (with_state := STORED / f"state{state.VERSION}.onnx").exists():
     state.record_state(recorded, [state.StatePair("past", "present", STREAM.state["past"])])
     onnx_ir.save(recorded, with_state)
 
-families = [family for family in cuda.BACKEND.families if family is not gemm.offer]  # so that TMA is chosen
+families = [family for family in cuda.BACKEND.families if family is not gemm_offers.offer]  # so that TMA is chosen
 with_tma = dataclasses.replace(cuda.BACKEND, families=families)
 for name, case in (CPU_CASES | CPU_CASES_SINCE_4 | GPU_CASES).items():
     with mock.patch.object(cuda, "BACKEND", with_tma if name == "gpu" else cuda.BACKEND):

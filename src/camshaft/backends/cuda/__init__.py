@@ -6,7 +6,7 @@ from camshaft.backends.cuda import (
     compact,
     compiler,
     flash_decoding,
-    gemm,
+    gemm_offers,
     gemv,
     linear_gemm,
     loops,
@@ -54,7 +54,10 @@ def _groups(target: Target) -> tuple[Proposal, ...]:
 
 BACKEND = Backend(
     families=[
-        *(family.offer for family in (gemv, linear_gemm, gemm, ws_gemm_offers, flash_decoding, attention_offers)),
+        *(
+            family.offer
+            for family in (gemv, linear_gemm, gemm_offers, ws_gemm_offers, flash_decoding, attention_offers)
+        ),
         attention_offers.offer_tma,
         attention_offers.offer_warp_specialized,
         attention_offers.offer_reference,

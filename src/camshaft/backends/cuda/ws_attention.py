@@ -14,8 +14,9 @@ from camshaft.backends.cuda.attention_operands import (
     head_parts,
     stored_head,
 )
-from camshaft.backends.cuda.gluon import WGMMA_ROWS, Barriers, GluonWriter, Pipeline, SharedTile
+from camshaft.backends.cuda.gluon import WGMMA_ROWS, GluonWriter, SharedTile
 from camshaft.backends.cuda.key_blocks import KeySpan
+from camshaft.backends.cuda.mbarriers import Barriers, Pipeline
 from camshaft.backends.cuda.online_softmax import OnlineSoftmax
 from camshaft.backends.cuda.tensor_cores import Math, TensorCoreTactic
 from camshaft.backends.cuda.tile import COLUMN, ROW, Tile

@@ -6,7 +6,8 @@ import math
 from dataclasses import dataclass
 
 from camshaft.backends.cuda.gemm_parts import epilogue
-from camshaft.backends.cuda.gluon import Barriers, GluonWriter, SharedTiles
+from camshaft.backends.cuda.gluon import GluonWriter, SharedTiles
+from camshaft.backends.cuda.mbarriers import Barriers
 from camshaft.backends.cuda.tensor_maps import ALIGNMENT, Descriptor, result_layout
 from camshaft.backends.cuda.tile import Tile
 from camshaft.backends.cuda.tma_tiling import Box, TilePart, TmaTiling

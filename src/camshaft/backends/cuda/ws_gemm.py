@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from camshaft.backends.cuda.gemm_parts import pack_k_major, tiles_overhang
-from camshaft.backends.cuda.gluon import Barriers, GluonWriter, Pipeline, SharedTile, SharedTiles
+from camshaft.backends.cuda.gluon import GluonWriter, SharedTile, SharedTiles
+from camshaft.backends.cuda.mbarriers import Barriers, Pipeline
 from camshaft.backends.cuda.tensor_cores import Math
 from camshaft.backends.cuda.tile import Tile
 from camshaft.backends.cuda.tma_tiling import Box, TmaTiling

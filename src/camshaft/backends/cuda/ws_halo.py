@@ -7,7 +7,8 @@ two more lines. Lines are its outermost dimension in shared memory, so each of t
 import math
 from dataclasses import dataclass
 
-from camshaft.backends.cuda.gluon import GluonWriter, Pipeline, SharedTiles
+from camshaft.backends.cuda.gluon import GluonWriter, SharedTiles
+from camshaft.backends.cuda.mbarriers import Pipeline
 from camshaft.backends.cuda.tile import Tile
 from camshaft.backends.cuda.ws_gemm import GemmGenerator, WarpSpecializedGemm
 from camshaft.backends.gemm_problem import ConvProblem, GemmProblem, gemm_of
