@@ -15,18 +15,15 @@ from camshaft.backends.cuda.tile import COLUMN, ROW, Tile, elementwise, next_pow
 from camshaft.backends.cuda.writer import CudaWriter
 from camshaft.backends.linear_problem import LinearProblem
 from camshaft.backends.tactic import Code, Tactic, TacticContext, ranked
-from camshaft.ir.extents import Extent
 from camshaft.ir.layer import Layer
 from camshaft.ir.linear import Linear
 from camshaft.ir.scalars import FLOAT32
 from camshaft.passes.linear import FEW_ROWS
-from camshaft.program.target import Feature, Target
+from camshaft.program.target import Target
 
 # The low 24 bits of a word, read as FP32, are that integer times 2^-149. GPUs multiply such subnormals at full speed,
 # so a code takes one AND and one FMA. The input is scaled up to keep the products in the normal range.
 LINEAR_BITS, SUBNORMAL_EXPONENT, INPUT_EXPONENT = 24, -149, 75
-RESIDENT_BLOCKS = 3  # for each SM, that find room beside the kernels before them
-PREFETCHED_BYTES = int(__import__("os").environ.get("X", 12)) << 20
 
 
 @dataclass(frozen=True)
@@ -51,7 +48,6 @@ class Gemv(LinearTactic):
 
         code.pdl_trigger()
         weights = tile.load_codes(0, block_k) if problem.packed else tile.load_floats(0, block_k)
-        self._prefetch_later_tiles(code, problem, number)
         for root, at in expressions:
             code.read_ahead(root, at, constants=True)
         code.pdl_wait(triggers=False)
@@ -65,17 +61,6 @@ class Gemv(LinearTactic):
         ]
         tile.store(row, positions, products)
         return code.finish(tiles * problem.space.m, self.num_warps)
-
-    def _prefetch_later_tiles(self, code: CudaWriter, problem: LinearProblem, number: Extent) -> None:
-        """The registers fill up long before the wait ends. So the first blocks fetch later ones' weights into L2."""
-        tiles, resident = ColumnTile.count(problem, self.block_n), RESIDENT_BLOCKS * code.target.units
-        if problem.packed or tiles <= resident or not code.target.has(Feature.PDL) or not PREFETCHED_BYTES:
-            return
-        tile_bytes = problem.products * self.block_n * problem.k * problem.stored.dtype.itemsize
-        ahead = min(PREFETCHED_BYTES // tile_bytes, tiles - 1 - resident)  # the last tile may be partial
-        first = code.index(number)
-        with code.block(f"if {first} < {resident}"), code.loop(ahead, first, resident) as later:
-            ColumnTile(code, problem, self.block_n, resident + later).prefetch_floats()
 
 
 def _block_k(problem: LinearProblem) -> int:

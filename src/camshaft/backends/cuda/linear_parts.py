@@ -7,12 +7,12 @@ import numpy as np
 
 from camshaft.backends.cuda import operations
 from camshaft.backends.cuda.gemm_parts import stored_columns
-from camshaft.backends.cuda.tile import COLUMN, ROW, Tile, TileShape, elementwise, next_power_of_two, where
-from camshaft.backends.cuda.writer import CACHE_LINE_BYTES, CudaWriter, pointer_to
+from camshaft.backends.cuda.tile import COLUMN, ROW, Tile, TileShape, elementwise, where
+from camshaft.backends.cuda.writer import CudaWriter, pointer_to
 from camshaft.backends.linear_problem import LinearProblem
 from camshaft.backends.packing import row_major
 from camshaft.backends.tactic import Tactic
-from camshaft.ir.extents import Extent, minimum
+from camshaft.ir.extents import Extent
 from camshaft.ir.layer import Layer, Operand
 from camshaft.ir.scalars import BOOL, FLOAT32, INT32
 from camshaft.program.target import Target
@@ -63,16 +63,6 @@ class ColumnTile:
             code.load_tile(problem.stored, column * problem.k + k, [positions, k], (self.block_n, block_k))
             for column in problem.space.columns_at(self.group, positions)
         ]
-
-    def prefetch_floats(self) -> None:
-        """Fetches all of the tile's weights into L2."""
-        code, problem = self.code, self.problem
-        per_line = CACHE_LINE_BYTES // problem.stored.dtype.itemsize
-        count = -(-self.block_n * problem.k // per_line)
-        padded = next_power_of_two(count)
-        lines = minimum(code.arange(0, padded, padded), count - 1)
-        for column in problem.space.columns_at(self.group, self.first):
-            code.prefetch(pointer_to(problem.stored) + code.index(column * problem.k + lines * per_line))
 
     def load_codes(self, first_k: Extent, block_k: int) -> list[Codes]:
         """The same tiles of low-bit weights. Outside the matrix their scales are 0."""
