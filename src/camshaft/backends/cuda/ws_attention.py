@@ -8,12 +8,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from camshaft.backends.cuda.attention_operands import (
-    HeadSlots,
-    KeyValueLoader,
-    head_parts,
-    stored_head,
-)
+from camshaft.backends.cuda.attention_operands import HeadSlots, KeyValueLoader, head_parts, stored_head
 from camshaft.backends.cuda.gluon import WGMMA_ROWS, GluonWriter, SharedTile
 from camshaft.backends.cuda.key_blocks import KeySpan
 from camshaft.backends.cuda.mbarriers import Barriers, Pipeline
@@ -30,6 +25,7 @@ from camshaft.ir.primitives import Attention
 from camshaft.program.target import Target
 
 QUERY_STAGES = 2
+FEW_KEYS = 16  # in an iteration of the rare loops that bypass the producer, and so have only registers
 
 
 @dataclass(frozen=True)
@@ -198,14 +194,17 @@ class OverlappedGenerator:
             self.code.wgmma(left, values.as_matrix(), each)
         return operands
 
+    def _few_values(self, tile: QueryTile) -> KeyValueLoader:
+        return KeyValueLoader(
+            self.code, self.op.values, self.op.head_in(self.op.values, tile.head), self.v.parts, FEW_KEYS
+        )
+
     def _store(self, softmax: OnlineSoftmax, consumer: int, tile: QueryTile) -> None:
         """Runs the epilogue and stores its outputs."""
         head, first_row = tile.head, tile.first_row + consumer * WGMMA_ROWS
         code, op, result, outputs = self.code, self.op, self.o.operand, softmax.outputs()
         if op.zeroes_nan:
-            softmax.zero_nan_rows(
-                outputs, KeyValueLoader(code, op.values, op.head_in(op.values, head), self.v.parts, 16)
-            )
+            softmax.zero_nan_rows(outputs, self._few_values(tile))
         code.store_wait()
         parts = zip(self.o.parts, self.o.descriptors, self.o[consumer], outputs, strict=True)
         for part, descriptor, staging, output in parts:

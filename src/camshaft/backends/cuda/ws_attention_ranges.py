@@ -9,15 +9,13 @@ from camshaft.backends.cuda.gluon import GluonWriter, SharedTile
 from camshaft.backends.cuda.key_blocks import KeyBlocks, KeySpan
 from camshaft.backends.cuda.online_softmax import OnlineSoftmax
 from camshaft.backends.cuda.tile import Tile, full
-from camshaft.backends.cuda.ws_attention import OverlappedGenerator, QueryTile, WarpSpecializedAttention
+from camshaft.backends.cuda.ws_attention import FEW_KEYS, OverlappedGenerator, QueryTile, WarpSpecializedAttention
 from camshaft.backends.tactic import Code
 from camshaft.ir.extents import LARGEST_SIZE, Extent, Shape, ceil_divide, maximum, minimum, product
 from camshaft.ir.layer import Layer
 from camshaft.ir.primitives import Attention
 from camshaft.ir.scalars import INT32
 from camshaft.program.target import Target
-
-FEW_KEYS = 16  # in an iteration over the keys that were left out, whose operands have only registers
 
 
 @dataclass(frozen=True)
@@ -79,7 +77,7 @@ class _Generator(OverlappedGenerator):
         """If some query has found no key, the consumer visits the others by itself, without the producer."""
         code, op, per_block = self.code, self.op, self.tactic.block_n // FEW_KEYS
         keys = KeyValueLoader(code, op.keys, op.head_in(op.keys, tile.head), self.k.parts, FEW_KEYS, transposed=True)
-        values = KeyValueLoader(code, op.values, op.head_in(op.values, tile.head), self.v.parts, FEW_KEYS)
+        values = self._few_values(tile)
         is_lost = softmax.any_row_is_lost(self._rows(consumer, tile))
         with code.block(f"if {is_lost}"), code.loop(ceil_divide(self.key_length, FEW_KEYS)) as key_block:
             past_first = code.index(key_block - tile.keys.first * per_block)
