@@ -77,14 +77,14 @@ class GemmProblem(ABC):
         """The condition that a row of the GEMM is part of the result."""
         return TRUE
 
-    def row_strides(self) -> tuple[Extent | None, Extent | None]:
-        """The leading dimensions of the input and of the result. Each is None unless its rows are evenly spaced."""
+    def input_row_stride(self) -> Extent | None:
+        """The leading dimension of the input, unless its rows are not evenly spaced."""
         row = axis("row", self.m)
         atom = as_atom(row)
         input_address, in_bounds = self.input_address(row, 0, (0,) * len(self.filter_shape))
         if atom is None or self.taps > 1 or in_bounds is not TRUE or self.batch != 1:
-            return None, None
-        return slope(input_address, atom), self.row_stride_in(self.result)
+            return None
+        return slope(input_address, atom)
 
     def row_stride_in(self, operand: Operand) -> Extent | None:
         """The leading dimension of an operand that has the result's shape, unless its rows are not evenly spaced."""

@@ -81,14 +81,14 @@ class RowsInPlace(StagedRows):
 
     def __init__(self, code: CpuWriter, gemm: GemmProblem, tile: Microtile) -> None:
         super().__init__(code, gemm, tile)
-        row_stride, _ = gemm.row_strides()
+        row_stride = gemm.input_row_stride()
         assert row_stride is not None
         self.pitch = row_stride * tile.dtype.itemsize
 
     @staticmethod
     def suit(gemm: GemmProblem, tile: Microtile) -> bool:
         has_whole_tiles = gemm.k % tile.k == 0 and at_most(tile.m, gemm.m) and not gemm.blocks
-        return gemm.x.dtype == tile.dtype and has_whole_tiles and gemm.row_strides()[0] is not None
+        return gemm.x.dtype == tile.dtype and has_whole_tiles and gemm.input_row_stride() is not None
 
     def first_row(self, tile: Extent) -> Extent:
         last = self.m - self.tile.m

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from camshaft.backends.cuda.gemm_parts import RowSums, epilogue, pack_k_major, tiles_overhang
+from camshaft.backends.cuda.gemm_parts import RowSums, epilogue, pack_k_major, start_epilogue_loads, tiles_overhang
 from camshaft.backends.cuda.tensor_cores import Math, TensorCoreTactic, dot
 from camshaft.backends.cuda.tile import (
     COLUMN,
@@ -106,8 +106,7 @@ class _Generator:
         """Starts the epilogue's loads ahead of the main loop, if the tile is small enough to leave them registers."""
         tactic, gemm, row = self.tactic, self.gemm, unflatten(self.rows, self.gemm.m_shape)
         if tactic.block_m * tactic.block_n <= SMALL_TILE * tactic.num_warps and self.code.target.has(Feature.PDL):
-            with self.code.guarded(gemm.output_guard(row, self.batch)):
-                self.code.read_ahead(gemm.epilogue, gemm.output_element(row, self.batch, self.columns)[0], constants)
+            start_epilogue_loads(self.code, gemm, row, self.batch, self.columns, constants)
 
     def _resum_blocks(self, accumulator: Tile, inputs: int, outputs: int) -> None:
         """A NaN may have come through the zeros around the weights' blocks. Each block is then summed alone."""

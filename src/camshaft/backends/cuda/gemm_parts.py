@@ -66,6 +66,15 @@ def epilogue(
     return OutputTile(values, address, guard)
 
 
+def start_epilogue_loads(
+    code: CudaWriter, gemm: GemmProblem, row: Shape, batch: Extent, column: Extent, constants: bool
+) -> None:
+    """Starts the loads of constants, or of the other operands, that `epilogue` will need for the same tile."""
+    at, _ = gemm.output_element(row, batch, column)
+    with code.guarded(gemm.output_guard(row, batch)):
+        code.read_ahead(gemm.epilogue, at, constants)
+
+
 def _halves(code: CudaWriter, gemm: GemmProblem, accumulator: Tile) -> list[Tile]:
     """A gated GEMM's two sums. Columns that are one run apart lie in the same thread, so parting them is free."""
     if gemm.halves == 1:

@@ -30,11 +30,6 @@ class Descriptor:
         """The expression for the box at `origin`, with zeros outside the operand."""
         return Tile(f"{self.name}.load({self.coordinates(origin)})", self.dtype, self.box)
 
-    def store(self, values: Tile, *origin: Extent) -> None:
-        """Stores the part of the box at `origin` that lies inside the operand."""
-        box = values.to(self.dtype).reshaped(self.box)
-        self._code.write(f"{self.name}.store({self.coordinates(origin)}, {box})")
-
     def coordinates(self, origin: Shape) -> str:
         return f"[{', '.join(cast(self._code.index(position), INT32).name for position in origin)}]"
 
@@ -46,7 +41,7 @@ def pixel_of(index: Shape) -> Shape:
 
 def m_dimensions(gemm: GemmProblem) -> Shape:
     """M as TMA sees it: one dimension if the input's rows are evenly spaced, otherwise samples and pixels."""
-    input_stride, _ = gemm.row_strides()
+    input_stride = gemm.input_row_stride()
     return gemm.m_shape if input_stride is None else (gemm.m,)
 
 
@@ -57,7 +52,7 @@ def m_steps(gemm: GemmProblem) -> tuple[int, ...]:
 
 def input_layout(gemm: GemmProblem) -> TmaLayout | None:
     """The input as [*m_dimensions, K], if TMA can load it."""
-    row_stride, _ = gemm.row_strides()
+    row_stride = gemm.input_row_stride()
     if row_stride is not None:
         return supported_layout(gemm.x, (gemm.m, gemm.k), (row_stride, gemm.k_stride))
     is_plain = isinstance(gemm, ConvProblem) and gemm.groups == 1 and max(gemm.strides) <= LONGEST_STEP

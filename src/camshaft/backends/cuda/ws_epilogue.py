@@ -5,7 +5,7 @@ import dataclasses
 import math
 from dataclasses import dataclass
 
-from camshaft.backends.cuda.gemm_parts import epilogue
+from camshaft.backends.cuda.gemm_parts import epilogue, start_epilogue_loads
 from camshaft.backends.cuda.gluon import GluonWriter, SharedTiles
 from camshaft.backends.cuda.mbarriers import Barriers
 from camshaft.backends.cuda.tensor_maps import ALIGNMENT, Descriptor, result_layout
@@ -70,8 +70,7 @@ class Epilogue:
                 code.load_async(strip.residual, self._origin(origin, column, strip), tile, barrier)
         parts = [self._tiling.part(origin, self._box, batch, column + x.start, x.width) for x in self._strips]
         for part in parts if reads_ahead else ():
-            with code.guarded(gemm.output_guard(part.row, batch)):
-                code.read_ahead(gemm.epilogue, gemm.output_element(part.row, batch, part.column)[0], constants=True)
+            start_epilogue_loads(code, gemm, part.row, batch, part.column, constants=True)
         return parts
 
     def finish(
