@@ -24,6 +24,16 @@ def test_what_cannot_be_compared_is_infinitely_wrong(got, wanted, norm):
     assert relative_error(np.float32(got), np.float32(wanted), norm) == INF
 
 
+def test_long_arrays_are_compared_to_their_ends_whatever_their_strides():
+    wanted = np.ones((300, 400), "f4")
+    wanted[0, 0], got = 4, np.asfortranarray(wanted)
+    got[0, 0], got[-1, -1] = 4, 3
+    assert relative_error(got, wanted) == 0.5
+    assert relative_error(got, wanted, ErrorNorm.L2) == pytest.approx(2 / math.sqrt(300 * 400 + 15))
+    got[150, 7] = NAN
+    assert relative_error(got, wanted) == INF
+
+
 def test_integers_count_the_share_that_differs():
     assert relative_error(np.array([1, 2, 3, 1000]), np.array([1, 2, 3, 1001])) == 0.25
     assert relative_error(np.array([], int), np.array([], int)) == 0

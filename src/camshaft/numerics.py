@@ -19,6 +19,7 @@ TACTIC_TOLERANCE = {"fp32": 3e-5, "tf32": 3e-3, "fp16": 3e-3, "bf16": 2e-2, "fp8
 STORAGE_TOLERANCE = {FLOAT16: 2e-3, BFLOAT16: 1e-2, FLOAT8: 3e-2, INT8: 1e-3, UINT8: 1e-3}
 
 MIN_MAGNITUDE = 0.01  # an output that cancels to nearly zero holds only rounding noise
+BLOCK_ELEMENTS = 1 << 14  # that are compared at once, so that the temporaries stay in the cache
 
 
 class ErrorNorm(enum.Enum):
@@ -40,20 +41,25 @@ def relative_error(
         return 0.0
     if not is_float(wanted.dtype):
         return float(np.mean(got != wanted))
-    got, wanted = in_numpy_type(got), in_numpy_type(wanted)
+    operands = in_numpy_type(got), in_numpy_type(wanted)
+    wide = np.result_type(operands[0], "f8" if norm is ErrorNorm.L2 else "f4")
+    blocks = np.nditer(operands, ["external_loop", "buffered"], op_dtypes=[wide, wide], buffersize=BLOCK_ELEMENTS)
     with np.errstate(all="ignore"):
-        finite = np.isfinite(wanted)
-        if not finite.all():
-            if not np.array_equal(got[~finite].astype("f4"), wanted[~finite].astype("f4"), equal_nan=True):
-                return math.inf
-            got, wanted = got[finite], wanted[finite]
-        if norm is ErrorNorm.L2:
-            got, wanted = got.astype("f8"), wanted.astype("f8")
-        distance = _magnitude(got - wanted, norm)
-        magnitude = max(_magnitude(wanted, norm), min_magnitude)
+        distances, magnitudes = np.transpose([_block_norms(ours, theirs, norm) for ours, theirs in blocks])
+        distance, magnitude = _magnitude(distances, norm), max(_magnitude(magnitudes, norm), min_magnitude)
     if not distance:
         return 0.0
     return distance / magnitude if magnitude and math.isfinite(distance) else math.inf
+
+
+def _block_norms(got: np.ndarray, wanted: np.ndarray, norm: ErrorNorm) -> tuple[float, float]:
+    """Returns the norms of the difference and of `wanted`, without the NaNs and infinities that the two share."""
+    finite = np.isfinite(wanted)
+    if not finite.all():
+        if not np.array_equal(got[~finite], wanted[~finite], equal_nan=True):
+            return math.inf, 0
+        got, wanted = got[finite], wanted[finite]
+    return _magnitude(got - wanted, norm), _magnitude(wanted, norm)
 
 
 def _magnitude(array: np.ndarray, norm: ErrorNorm) -> float:

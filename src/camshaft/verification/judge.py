@@ -74,9 +74,9 @@ class Judge:
     def evaluate(self, part: Slice) -> Operand:
         return Interpreter(self.runner).run(part.nodes, part.known, [part.result])[0]
 
-    def verdict(self, part: Slice, got: np.ndarray, wanted: np.ndarray, is_real: bool) -> Verdict:
-        """Compares `got` with `wanted`, then with the result in FP64, and then with what rounding errors can do."""
-        tolerance, error = self.tolerance(wanted), error_of(got, wanted)
+    def verdict(self, part: Slice, got: np.ndarray, wanted: np.ndarray, error: float, is_real: bool) -> Verdict:
+        """Holds the `error_of` the two to the tolerance. Beyond it, asks FP64, and then what rounding errors can do."""
+        tolerance = self.tolerance(wanted)
         if error <= tolerance:
             return Verdict.AGREES
         if dataflow.draws_random_numbers(part.nodes):

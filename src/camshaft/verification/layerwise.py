@@ -100,8 +100,9 @@ class _LayerWatcher(Watcher):
         try:
             wanted = self._judge.evaluate(part)
             got = widened(got) if value in self._outputs else in_type_of(got, wanted)
-            verdict = self._judge.verdict(part, got, wanted, self._is_real)
-            found = TensorVerdict(value, verdict, error_of(got, wanted), _is_telling(wanted))
+            error = error_of(got, wanted)
+            verdict = self._judge.verdict(part, got, wanted, error, self._is_real)
+            found = TensorVerdict(value, verdict, error, _is_telling(wanted))
         except EvaluationError:
             found = TensorVerdict(value, Verdict.UNKNOWN, math.nan)
             got = in_type_of(got, np.empty(0, (value.dtype or ir.DataType.FLOAT).numpy()))
