@@ -82,6 +82,12 @@ def test_bad_models_and_calls_get_onnx_runtime_s_errors(tmp_path):
     assert session.camshaft_engine
 
 
+def test_an_engine_in_place_of_a_model_is_named_as_such(tmp_path):
+    build(NETWORK).save(tmp_path / "network.engine")
+    with pytest.raises(Exception, match=r"camshaft: network\.engine is an engine, not a model"):
+        ours.InferenceSession(tmp_path / "network.engine")
+
+
 def test_a_model_that_cannot_be_built_warns_once_and_is_not_tried_again(engine_cache, monkeypatch):
     content = parse("(string[N] x) => (string[N] y) { y = Identity(x) }").SerializeToString()
     for _ in range(2):

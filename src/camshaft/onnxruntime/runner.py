@@ -54,9 +54,18 @@ class SessionRunner:
         except (CamshaftError, OSError) as error:
             refusal = str(error)
         if self.engine is None or options.optimized_model_filepath:  # which only ONNX Runtime writes
-            self.description = ModelDescription.of(self.onnx_runtime())  # a bad model gets its error here
+            self.description = self._described(refusal)
         if refusal:
             self._warn(f"{self._name} runs in ONNX Runtime: {refusal}")
+
+    def _described(self, refusal: str | None) -> ModelDescription:
+        """A bad model gets ONNX Runtime's error here, which callers catch by its type, with our reason as a note."""
+        try:
+            return ModelDescription.of(self.onnx_runtime())
+        except Exception as error:  # its errors share no base class
+            if refusal:
+                error.add_note(f"camshaft: {refusal}")
+            raise
 
     def _open(self) -> str | None:
         """Loads the cached engine, or else reads the model. Returns why there can be no engine, if that is known."""
@@ -74,8 +83,10 @@ class SessionRunner:
         if refusal := self._load_cached():
             return refusal
         if self.engine is None:
+            from camshaft.frontends.unreadable import refuse_by_start
             from camshaft.onnx_graph.parsing import reread
 
+            refuse_by_start(Path(self._name), content)
             self._unbuilt = reread(self._source, self._path and self._path.parent)
         if not self._source.external:
             self._given = content  # the file may be gone by the time that ONNX Runtime is needed
