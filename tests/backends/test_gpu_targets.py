@@ -10,8 +10,8 @@ import sys
 
 import numpy as np
 import pytest
-from support.family_cases import CASES
-from support.models import build, model
+from support.family_cases import CASES, separable, squeeze_excite
+from support.models import build, kinds, model
 from support.requirements import needs_triton
 
 from camshaft import UnsupportedError
@@ -21,6 +21,7 @@ from camshaft.backends import cuda
 from camshaft.backends.cuda import attention_offers, gemm_offers, ws_gemm_offers
 from camshaft.backends.cuda.attention import FlashAttention
 from camshaft.backends.cuda.tensor_cores import Math
+from camshaft.compiler import grouping
 from camshaft.program.known_targets import GPUS
 from camshaft.program.report import Rejection
 from camshaft.program.target import Feature
@@ -40,6 +41,7 @@ ALL = [
     for precision in precisions
     if precision in (*cuda.BACKEND.precisions(target), "int8")
 ]
+WITH_GROUPS = [name for name, target in GPUS.items() if cuda.BACKEND.groups(target)]
 CUDA_12_ABI = 7  # of a cubin before Blackwell; CUDA 13 writes version 8, which older drivers refuse
 
 
@@ -65,7 +67,12 @@ def forced(monkeypatch, choose):
 
 
 def test_the_cases_cover_every_family():
-    named = ("WarpSpecializedGemm", "FusedMlp", *(tactic for *_, tactics in CASES.values() for tactic in tactics))
+    named = (
+        "WarpSpecializedGemm",
+        "FusedMlp",
+        "BackToBackGemm",
+        *(tactic for *_, tactics in CASES.values() for tactic in tactics),
+    )
     for family in cuda.BACKEND.families:
         classes = [name for name in vars(sys.modules[family.__module__]) if name.endswith(named)]
         assert classes, f"no case in family_cases.py has a tactic of {family.__module__}"
@@ -108,6 +115,7 @@ def instruction_of(target, math):
     [
         ("large convolution", "fp16", "HaloGemm"),
         ("large INT8 convolution", "int8", "WarpSpecializedGemm"),
+        ("rotary embedding", "fp16", "WarpSpecializedGemm"),
         ("attention in FP16", "fp16", "WarpSpecializedAttention"),
         ("causal attention of 72", "fp16", "SkippingAttention"),
     ],
@@ -124,6 +132,17 @@ def test_gluon_builds_for_hopper(case, precision, tactic, monkeypatch):
     built = launches(build(CASES[case][0], "auto", target="sm_90", precision=precision))
     (launch,) = (each for each in built if each.tactic.startswith(tactic))
     assert all(each.box for each in launch.kernel.maps)
+
+
+@pytest.mark.parametrize("name", WITH_GROUPS if EVERYTHING else ["sm_86"])
+def test_fusion_groups_build(name, monkeypatch):
+    """Only a named device has them, since they are chosen by its timings."""
+    monkeypatch.setitem(GPUS, name, dataclasses.replace(GPUS[name], device_name="some GPU"))
+    monkeypatch.setattr(grouping, "saving", lambda group, *_: 1)
+    models = [squeeze_excite([4, 8, 28, 28]), separable([4, 8, 28, 28], wide=144)][: 2 if EVERYTHING else 1]
+    engines = [build(proto, "auto", target=name, precision="fp16", effort=1) for proto in models]
+    assert [kinds(each)[-2:] for each in engines] == [["BackToBack", "MatMul"], ["Conv 1x1", "MatMul"]][: len(models)]
+    assert not [trial for each in engines for layer in each.report.layers for trial in layer.trials if trial.problem]
 
 
 def test_a_family_falls_back_on_its_smallest_tactic_and_not_on_loops(monkeypatch):

@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 import pytest
+from support import rotary_cases
 from support.models import agrees, model, noise, weights
 from support.tactics import forcing
 
@@ -28,14 +29,14 @@ def halves(**arrays):
     return {name: x.astype("f2") for name, x in arrays.items()}
 
 
-def run_gemm(config, proto, feeds, device, monkeypatch, tolerance=4e-3):
+def run_gemm(config, proto, feeds, device, monkeypatch, tolerance=4e-3, **options):
     def choose(layer, context):
         (tactic,) = ws_gemm_offers.offer(layer, context)
         return dataclasses.replace(tactic, blocks=2, num_stages=3, prefetch=True)
 
     monkeypatch.setattr(ws_gemm_offers, "CONFIGS", [config])
     with forcing(("MatMul", "Conv"), choose):
-        layers = agrees(proto, *feeds, device=device, tolerance=tolerance).report.layers
+        layers = agrees(proto, *feeds, device=device, tolerance=tolerance, **options).report.layers
     assert any(layer.tactic.startswith(("WarpSpecializedGemm", "HaloGemm")) for layer in layers)
 
 
@@ -99,6 +100,12 @@ def test_a_gate(config, hopper, monkeypatch):
     feed = halves(x=noise(301, 72))
     body = "m = MatMul(x, w) a, b = Split<axis=-1, num_outputs=2>(m) y = Mul(a, b)"
     run_gemm(config, model(body, feed, **halves(w=noise(72, 208, scale=0.1))), [feed], hopper, monkeypatch)
+
+
+@pytest.mark.parametrize(("config", "head"), [(PING_PONG, 16), (COOPERATIVE, 64), (Config(64, (128, 64)), 32)], ids=str)
+def test_a_rotary_embedding(config, head, hopper, monkeypatch):
+    proto, feeds = rotary_cases.attention("rotate half", head, lengths=[101], entry="n = Tanh(x)")
+    run_gemm(config, proto, feeds, hopper, monkeypatch, tolerance=1e-2, precision="fp16")
 
 
 @pytest.mark.parametrize("config", [COOPERATIVE, SWAPPED], ids=str)

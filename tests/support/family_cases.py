@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 
-from support import quantized_cases
+from support import quantized_cases, rotary_cases
 from support.linear_cases import nbits
 from support.models import model, noise, weights
 
@@ -30,6 +30,22 @@ def recurrent(op, gates, hidden, precisions):
         f"{op} of {hidden}", precisions, ["Rnn"], f"y = {op}<hidden_size={hidden}>(x, w, r)", {"x": noise(5, 3, 4)},
         w=noise(1, gates * hidden, 4, scale=0.3), r=noise(1, gates * hidden, hidden, scale=hidden**-0.5),
     )  # fmt: skip
+
+
+def squeeze_excite(shape):
+    body = """p = Conv(x, entry) e = Tanh(p) m = GlobalAveragePool(e) a = Conv(m, reduce, small_bias) h = Relu(a)
+        b = Conv(h, expand, bias) s = Sigmoid(b) scaled = Mul(e, s) y = Conv(scaled, project)"""
+    filters = {"entry": (88, shape[1]), "reduce": (6, 88), "expand": (88, 6), "project": (20, 88)}
+    constants = {name: weights(*sizes, 1, 1) for name, sizes in filters.items()}
+    return model(body, {"x": shape}, small_bias=noise(6), bias=noise(88), **constants)
+
+
+def separable(shape, wide=40, narrow=24, filter_shape=(3, 3), attributes="pads=[1,1,1,1]"):
+    """The padding must be 0, which the activation of 0 is not."""
+    body = f"""p = Conv(x, entry) e = Sigmoid(p) d = Conv<group={wide}, {attributes}>(e, taps, bias) h = Elu(d)
+        y = Conv(h, project)"""
+    filters = {"entry": (wide, shape[1], 1, 1), "taps": (wide, 1, *filter_shape), "project": (narrow, wide, 1, 1)}
+    return model(body, {"x": shape}, bias=noise(wide), **{name: weights(*sizes) for name, sizes in filters.items()})
 
 
 def _with_rows(proto, rows):
@@ -103,3 +119,5 @@ case(
     "transpose", ["fp32"], ["TiledTranspose"], "t = Transpose<perm=[0,3,1,2]>(x) y = Sigmoid(t)",
     {"x": noise(3, 61, 47, 40)},
 )  # fmt: skip
+proto, (feed,) = rotary_cases.attention("rotate half", head=128, lengths=[150], entry="n = Tanh(x)")
+CASES["rotary embedding"] = proto, feed, ["fp32", "fp16"], ["Gemm"]

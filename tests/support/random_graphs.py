@@ -150,6 +150,28 @@ class Grower:
         return self.add(f"Gather<axis=1>({x}, {self.constant(picked)})", [len(picked), h, w])
 
 
+class MobileBlocks(Grower):
+    """Mostly the pointwise and depthwise layers that fusion groups are made of."""
+
+    STEPS = "pointwise pointwise pointwise depthwise depthwise excite conv activation binary concat slice matmul matmul"
+
+    def pointwise(self, x, c, h, w, filters=None):
+        filters = filters or self.draw(st.sampled_from([1, 5, 16, 24, 33]))
+        given = self.constant(self.values(filters, c, 1, 1, scale=c**-0.5)), self.constant(self.values(filters))
+        return self.add(f"Conv({x}, {', '.join(given)})", [filters, h, w])
+
+    def depthwise(self, x, c, h, w):
+        kernel, text, sides = self.window([h, w])
+        return self.add(
+            f"Conv<{text}, group={c}>({x}, {self.constant(self.values(c, 1, *kernel, scale=0.4))})", [c, *sides]
+        )
+
+    def excite(self, x, c, h, w):
+        squeezed = self.pointwise(self.add(f"GlobalAveragePool({x})", [c, 1, 1]), c, 1, 1)
+        gains = self.pointwise(self.activation(squeezed, *self.shapes[squeezed]), *self.shapes[squeezed], c)
+        return self.add(f"Mul({x}, {gains})", [c, h, w])
+
+
 class Infinities(Grower):
     """A few inputs are infinite or NaN. No node takes a maximum, since runtimes differ on whether that keeps a NaN."""
 

@@ -14,6 +14,7 @@ def accumulator_type(op: Contraction[Operand]) -> DType:
 
 def as_reduce(op: Contraction[Operand], shape: Shape) -> Reduce:
     """The contraction as a sum of products for each element of a result of this shape."""
+    assert isinstance(op, Conv | MatMul)
     return _convolution(op, shape) if isinstance(op, Conv) else _matmul(op, shape)
 
 
@@ -23,15 +24,14 @@ def in_block(blocks: tuple[int, int], k: Extent, column: Extent) -> Scalar:
     return within([k - column // outputs * inputs], [inputs])
 
 
-def _matmul(op: Contraction[Operand], shape: Shape) -> Reduce:
+def _matmul(op: MatMul[Operand], shape: Shape) -> Reduce:
     window, dtype = op.x.shape[-1:], accumulator_type(op)
     *row, column = axes(shape)
     (k,) = axes(window, "r")
-    columns = [column, column + shape[-1]] if isinstance(op, MatMul) and op.gated else [column]
-    weights = (op.weights[(*row[:-1], k, each)[-len(op.weights.shape) :]] for each in columns)
+    weights = (op.weights[(*row[:-1], k, each)[-len(op.weights.shape) :]] for each in op.columns_of(column))
     x = op.x[*row, k].to(dtype)
     terms = [x * weight.to(dtype) for weight in weights]
-    terms += [x, x * x] if isinstance(op, MatMul) and op.row_sums else []
+    terms += [x, x * x] if op.row_sums else []
     return Reduce(op.body, window, tuple(Reduction("add", term) for term in terms))
 
 

@@ -34,6 +34,7 @@ class GemmProblem(ABC):
     blocks: tuple[int, int] | None = None  # see `Conv`
     halves: int = 1  # 2 for a gated `MatMul`, whose N counts both
     row_sums: bool = False  # see `MatMul`
+    partner: int = 0  # see `MatMul`
 
     def __init__(self, layer: Layer, op: Conv[Operand] | MatMul[Operand]) -> None:
         self.x, self.weights, self.result = op.x, op.weights, layer.result
@@ -54,6 +55,10 @@ class GemmProblem(ABC):
     @property
     def is_int8(self) -> bool:
         return self.weights.dtype == INT8
+
+    def suits_width(self, block_n: int) -> bool:
+        """Whether tiles may have so many columns. With partners, each must be made of whole heads."""
+        return not self.partner or (block_n % (2 * self.partner) == 0 and self.n % block_n == 0)
 
     def input_address(self, row: Extent, batch: Extent, tap: Shape) -> tuple[Extent, Scalar]:
         """The address in `x` of a row's first element under a tap, and the condition that it is not padding."""
@@ -119,7 +124,7 @@ class MatMulProblem(GemmProblem):
         self.batch = product(self.batch_shape)
         self.m_shape = op.x.shape[len(self.batch_shape) : -1]
         self.n, self.halves = op.weights.shape[-1], 1 + op.gated
-        self.row_sums = op.row_sums
+        self.row_sums, self.partner = op.row_sums, op.partner
         self.k, self.k_stride = op.x.shape[-1], op.x.strides[-1]
 
     def input_index(self, row: Shape, batch: Extent, tap: Shape) -> Shape:

@@ -89,7 +89,7 @@ Family: TypeAlias = Callable[[Layer, TacticContext], Sequence[Tactic]]
 T = TypeVar("T", bound=Tactic)
 
 
-def ranked(costs: Mapping[T, float], kind: Callable[[T], Hashable]) -> list[Tactic]:
+def ranked(costs: Mapping[T, float], kind: Callable[[T], Hashable]) -> list[T]:
     """The tactics of finite cost, cheapest first.
 
     Each repeat of a `kind` is penalized: a cost model is rough, so the few tactics that get timed should differ.

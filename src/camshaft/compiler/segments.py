@@ -123,7 +123,7 @@ class SegmentCompiler:
             graph.inputs[SIZE_TABLE] = size_table(on_device)
         planner = LinearPlanner(graph, opt_sizes, dims.state.tokens, backend.linear, packer, precisions.of)
         graph = planner.round_rows(graph, opt_sizes, backend.rounded_row_type(target))
-        return planner.merge_gates(graph, opt_sizes), on_device, planner
+        return planner.pair_columns(graph, opt_sizes), on_device, planner
 
     def _tuning_points(
         self, graph: Graph, dims: _SegmentDims, token_dims: Sequence[SymbolicDim]
@@ -138,7 +138,8 @@ class SegmentCompiler:
         """Chooses the tactics of one plan, and the fusion groups if there are timings to choose them by."""
         tuner = Tuner(self.context, context, self.timer, effort)
         is_timed = effort and (self.timer or self.target.device_name)
-        groups = proposed_groups(laid_out.layout, self.backend.groups(self.target) if may_group and is_timed else ())
+        proposals = self.backend.groups(self.target) if may_group and is_timed else ()
+        groups = proposed_groups(laid_out.layout, proposals, context.opt_sizes)
         grouped, choices = tune_with_groups(laid_out, groups, tuner, self.precisions.of)
         self.log.tactics_timed += tuner.timed
         self.log.timings_reused += tuner.reused

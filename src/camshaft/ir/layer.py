@@ -14,6 +14,7 @@ from camshaft.ir.indexing import concrete, dot
 from camshaft.ir.linear import Linear, LinearSpace
 from camshaft.ir.primitives import (
     Attention,
+    BackToBack,
     Contraction,
     Conv,
     ExpandedDepthwise,
@@ -99,7 +100,8 @@ class Layer:
         """The constant that a tactic may rearrange when the engine is built."""
         if isinstance(self.op, Linear):
             return self.op.stored
-        weights = self.op.weights if isinstance(self.op, Contraction | Recurrent | Mlp | ExpandedDepthwise) else None
+        op = self.op.first if isinstance(self.op, BackToBack) else self.op
+        weights = op.weights if isinstance(op, Contraction | Recurrent | Mlp | ExpandedDepthwise) else None
         return weights if weights is not None and weights.is_constant else None
 
     @functools.cached_property
@@ -138,6 +140,8 @@ class Layer:
             return 2 * space.m * space.n * product(op.window)
         if isinstance(op, Mlp):
             return 4 * count * op.weights.shape[1]
+        if isinstance(op, BackToBack):
+            return 2 * (count // op.second.shape[0]) * (product(op.first.weights.shape) + product(op.second.shape))
         if isinstance(op, ExpandedDepthwise):
             return 2 * (product(op.x.shape) * op.weights.shape[1] + count * product(op.filter_shape))
         if isinstance(op, Attention):

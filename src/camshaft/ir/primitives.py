@@ -151,11 +151,24 @@ class MatMul(Contraction[S]):
     """A GEMM. `weights` is one matrix, or has the same batch dimensions as `x`.
 
     If it is `gated`, the weights are twice as wide as the result, and their second half gives accumulator 1.
+    With a `partner` distance, accumulator 1 is the sum in column `n ^ partner`, as a rotary embedding needs.
     With `row_sums`, the next two accumulators are the sum of a row of `x`, and that of its squares.
     """
 
     gated: bool = False
     row_sums: bool = False
+    partner: int = 0
+
+    @property
+    def is_paired(self) -> bool:
+        """Whether an output is made of two columns."""
+        return self.gated or self.partner > 0
+
+    def columns_of(self, column: Extent) -> Shape:
+        """The columns of the weights whose sums an output in this column sees."""
+        if self.partner:
+            return column, column + self.partner - column // self.partner % 2 * 2 * self.partner
+        return (column, column + self.weights.shape[-1] // 2) if self.gated else (column,)
 
 
 @dataclass(frozen=True)
@@ -169,6 +182,19 @@ class Mlp(Compute, Generic[S]):
     weights: S
     hidden: Scalar
     row_sums: bool = False
+
+
+@dataclass(frozen=True)
+class BackToBack(Compute, Generic[S]):
+    """The `first` GEMM or convolution, and then a pointwise one by `second`, which is [channels, hidden units]."""
+
+    first: Contraction[S]
+    second: S
+
+    def hidden_shape(self, shape: Shape) -> Shape:
+        """The shape of the first one's result, given that of the second's."""
+        hidden = self.second.shape[1]
+        return (shape[0], hidden, *shape[2:]) if isinstance(self.first, Conv) else (*shape[:-1], hidden)
 
 
 @dataclass(frozen=True)

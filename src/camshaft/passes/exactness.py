@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from camshaft.ir.linear import Linear
 from camshaft.ir.primitives import (
     Concat,
     Contraction,
@@ -16,7 +17,7 @@ from camshaft.ir.primitives import (
     map_expressions,
 )
 from camshaft.ir.rounding import decided_values, exact_parts, sums_exactly
-from camshaft.ir.scalars import BYTE_TYPES, Scalar, apply, walk, with_args
+from camshaft.ir.scalars import BYTE_TYPES, HALF_TYPES, Scalar, apply, walk, with_args
 from camshaft.ir.tensor import Graph, Tensor
 from camshaft.passes.driver import with_primitives
 
@@ -73,10 +74,15 @@ def round_products(op: Primitive) -> Primitive:
         return new[root]
 
     if any(node.op == "mul" and node.dtype.kind == "f" for node in walk(*expressions(op))):
-        op = map_expressions(op, rounded)
+        op = map_expressions(op, lambda root: root if _is_rounded_anyway(root, op) else rounded(root))
     if isinstance(op, Reduce):
         op = dataclasses.replace(op, reductions=tuple(map(_with_rounded_term, op.reductions)))
     return op
+
+
+def _is_rounded_anyway(root: Scalar, op: Primitive) -> bool:
+    """Whether it is the prologue of a GEMM in 16 bits, and decides nothing on the way."""
+    return isinstance(op, Linear) and root is op.x and op.stored.dtype in HALF_TYPES and not decided_values(root)
 
 
 def _inexact_sums(op: Primitive) -> set[Scalar]:

@@ -18,6 +18,7 @@ from camshaft.passes.rewrites import fuse
 from camshaft.passes.rewrites.gates import gated_gemm_rule
 from camshaft.passes.rewrites.linear import gate_rule, linear_rule, norm_rule, reader_rule
 from camshaft.passes.rewrites.low_bit import LowBitPacker, dequantize_constant, is_low_bit_gemm
+from camshaft.passes.rewrites.rotary import rotary_rule
 from camshaft.passes.rewrites.rounded_rows import rounded_rows_rule
 
 FEW_ROWS = 4  # up to which a GEMM is run as a GEMV
@@ -32,7 +33,7 @@ class LinearRules:
     tuned_rows: tuple[int, ...]  # the numbers of tokens that a decoder gets a plan for
     fuses_many_rows: bool  # whether prologues and pairs of columns are as fast in a GEMM as in a GEMV
     float_precisions: tuple[str, ...]  # in which its other GEMM kernels are no better
-    has_gated_gemm: bool = False  # whether those can run a gated `MatMul`
+    has_paired_gemm: bool = False  # whether those can run a `MatMul` whose outputs are made of two columns
 
 
 class LinearPlanner:
@@ -74,17 +75,20 @@ class LinearPlanner:
             return graph
         return rewrite_graph(graph, [rounded_rows_rule(dtype, FEW_ROWS)], opt_sizes)
 
-    def merge_gates(self, graph: Graph, opt_sizes: Mapping[int, int]) -> Graph:
-        """The graph that all plans start from."""
+    def pair_columns(self, graph: Graph, opt_sizes: Mapping[int, int]) -> Graph:
+        """The graph that all plans start from, with gates and rotary embeddings in their GEMMs where that can be."""
 
         def is_wanted(tensor: Tensor) -> bool:
             assert isinstance(tensor.op, MatMul)
             return is_low_bit_gemm(tensor, tensor.op.weights) or self._takes_floats(tensor)
 
-        rules = [gate_rule(is_wanted)]
-        if self._rules.has_gated_gemm and not self._is_decoder:  # whose plans share their weights
-            rules.append(gated_gemm_rule(lambda tensor: not self._takes_floats(tensor)))
-        return rewrite_graph(graph, rules, opt_sizes)
+        def stays_gemm(tensor: Tensor) -> bool:
+            return not self._takes_floats(tensor)
+
+        if not self._rules.has_paired_gemm or self._is_decoder:  # whose plans share their weights
+            return rewrite_graph(graph, [gate_rule(is_wanted)], opt_sizes)
+        graph = rewrite_graph(graph, [gate_rule(is_wanted), gated_gemm_rule(stays_gemm)], opt_sizes)
+        return rewrite_graph(graph, [rotary_rule(graph, opt_sizes, stays_gemm)], opt_sizes)
 
     def specialized(self, graph: Graph, sizes: Mapping[int, int]) -> Graph:
         """The graph for one plan. It is the very same graph if it has no GEMM of this kind."""
@@ -113,7 +117,7 @@ class LinearPlanner:
         op = tensor.op
         if not isinstance(op, MatMul) or op.weights.array is None or op.weights.rank != 2 or op.weights.shape[1] == 1:
             return False
-        are_floats = not op.gated and all(each.dtype in (FLOAT32, *HALF_TYPES) for each in (op.x, op.weights))
+        are_floats = not op.is_paired and all(each.dtype in (FLOAT32, *HALF_TYPES) for each in (op.x, op.weights))
         if not are_floats or self._precision_of(tensor) not in self._rules.float_precisions:
             return False
         smallest = SMALLEST_IN_DECODER if self._is_decoder else SMALLEST_ELSEWHERE

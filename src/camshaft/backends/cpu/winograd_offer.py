@@ -84,7 +84,7 @@ def _ranked(
         for tactic in _blockings(kind, tile, n_blocks, sizes, target)
     }
     promising = {tactic: cost for tactic, cost in cycles.items() if cost < limit}
-    return ranked(promising, kind=lambda tactic: (*sorted(tactic.output_tile), tactic.n_blocks))
+    return [*ranked(promising, kind=lambda tactic: (*sorted(tactic.output_tile), tactic.n_blocks))]
 
 
 def _output_tiles(conv: ConvProblem, phase_taps: Sequence[int]) -> Iterator[tuple[int, ...]]:

@@ -3,12 +3,13 @@
 from camshaft.backends.backend import Backend
 from camshaft.backends.cuda import (
     attention_offers,
+    back_to_back,
     compact,
     compiler,
     flash_decoding,
     gemm_offers,
     gemv,
-    linear_gemm,
+    linear_offers,
     loops,
     mlp,
     rnn,
@@ -19,9 +20,11 @@ from camshaft.backends.cuda import (
 )
 from camshaft.backends.cuda.linear_parts import STRIP_WIDTH
 from camshaft.ir.scalars import BYTE_TYPES, INT8, INT8_TYPES, DType
+from camshaft.passes.groups.back_to_back import propose_back_to_back
 from camshaft.passes.groups.group import Proposal
 from camshaft.passes.groups.mlp import propose_mlp
 from camshaft.passes.groups.norm_gemm import propose_norm_gemm
+from camshaft.passes.groups.prologue import propose_prologue
 from camshaft.passes.linear import LinearRules
 from camshaft.passes.places import LayoutRules
 from camshaft.passes.precision import FLOATS
@@ -49,25 +52,26 @@ def _int8_types(target: Target) -> tuple[DType, ...]:
 
 
 def _groups(target: Target) -> tuple[Proposal, ...]:
-    return (propose_norm_gemm, propose_mlp) if target.has(Feature.AMPERE_MMA) else ()
+    proposals = propose_norm_gemm, propose_mlp, propose_prologue, propose_back_to_back
+    return proposals if target.has(Feature.AMPERE_MMA) else ()
 
 
 BACKEND = Backend(
     families=[
         *(
             family.offer
-            for family in (gemv, linear_gemm, gemm_offers, ws_gemm_offers, flash_decoding, attention_offers)
+            for family in (gemv, linear_offers, gemm_offers, ws_gemm_offers, flash_decoding, attention_offers)
         ),
         attention_offers.offer_tma,
         attention_offers.offer_warp_specialized,
         attention_offers.offer_reference,
-        *(family.offer for family in (mlp, rnn, topk, compact, scatter, transpose, loops)),
+        *(family.offer for family in (mlp, back_to_back, rnn, topk, compact, scatter, transpose, loops)),
     ],
     compile=compiler.compile_kernel,
     compiler_version=compiler.version,
     layout=LayoutRules(_pitch, needs_row_major_rhs=False),
     linear=LinearRules(
-        STRIP_WIDTH, tuned_rows=(1, 8, 256), fuses_many_rows=False, float_precisions=FLOATS, has_gated_gemm=True
+        STRIP_WIDTH, tuned_rows=(1, 8, 256), fuses_many_rows=False, float_precisions=FLOATS, has_paired_gemm=True
     ),
     rules=[expand_top_k, compact_in_pieces, expand_scan, overlap_add_rule(2), group_rule(32)],
     groups=_groups,

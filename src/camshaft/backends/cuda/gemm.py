@@ -51,7 +51,7 @@ class Gemm(TensorCoreTactic):
     prefetch: bool = False  # whether the block's weights are fetched into L2 before the PDL wait
 
     def generate(self, layer: Layer, target: Target) -> Code:
-        return _Generator(self, gemm_of(layer), CudaWriter(layer, target)).write()
+        return PointerGemmGenerator(self, gemm_of(layer), CudaWriter(layer, target)).write()
 
     def pack(self, layer: Layer, target: Target, weights: np.ndarray) -> np.ndarray:
         gemm = gemm_of(layer)
@@ -61,18 +61,19 @@ class Gemm(TensorCoreTactic):
         return tiles_overhang(gemm_of(layer), self.block_n, self.block_k * self.split_k)
 
 
-class _Generator:
-    def __init__(self, tactic: Gemm, gemm: GemmProblem, code: CudaWriter) -> None:
+class PointerGemmGenerator:
+    def __init__(self, tactic: Gemm, gemm: GemmProblem, code: CudaWriter, copies: int = 1) -> None:
+        """Each tile is computed by `copies` thread blocks, for an epilogue that shares out further work."""
         self.tactic, self.gemm, self.code = tactic, gemm, code
         m_tiles, n_tiles = ceil_divide(gemm.m, tactic.block_m), ceil_divide(gemm.n, tactic.block_n)
-        self.tiles = gemm.batch * m_tiles * n_tiles
+        self.tiles = gemm.batch * m_tiles * n_tiles * copies
         self.pid = code.program_id(self.tiles * tactic.split_k)
         if gemm.taps > 1:  # the phases of a transposed convolution read the same input, so they run together
-            grid = (m_tiles, gemm.batch, n_tiles, tactic.split_k)
-            m_tile, self.batch, n_tile, self.split = code.coordinates(self.pid, grid)
+            grid = (m_tiles, gemm.batch, n_tiles, copies, tactic.split_k)
+            m_tile, self.batch, n_tile, self.copy, self.split = code.coordinates(self.pid, grid)
         else:
-            grid = (gemm.batch, m_tiles, n_tiles, tactic.split_k)
-            self.batch, m_tile, n_tile, self.split = code.coordinates(self.pid, grid)
+            grid = (gemm.batch, m_tiles, n_tiles, copies, tactic.split_k)
+            self.batch, m_tile, n_tile, self.copy, self.split = code.coordinates(self.pid, grid)
         self.rows = code.arange(m_tile * tactic.block_m, tactic.block_m, gemm.m, COLUMN)
         self.width = tactic.block_n // gemm.halves  # of the tile in the result
         self.columns = code.arange(n_tile * self.width, self.width, gemm.result_n, ROW)

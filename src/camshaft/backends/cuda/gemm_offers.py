@@ -1,12 +1,11 @@
 """The GEMMs through pointers that are worth timing for a layer, by a rough cost model."""
 
 import math
+from collections.abc import Iterable
 
 from camshaft.backends.cuda.gemm import Gemm, has_flat_k, k_tile_count
 from camshaft.backends.cuda.tensor_cores import Math
-from camshaft.backends.cuda.tile import (
-    next_power_of_two,
-)
+from camshaft.backends.cuda.tile import next_power_of_two
 from camshaft.backends.cuda.tma_tiling import as_tma_gemm
 from camshaft.backends.gemm_problem import GemmProblem, as_gemm
 from camshaft.backends.tactic import Tactic, TacticContext, ranked
@@ -17,7 +16,7 @@ from camshaft.program.target import Feature, Target
 
 LARGE_LAYER = 8192  # outputs for each SM, from which these tactics seldom beat those that use TMA
 MAX_SPLIT_K_OUTPUTS = 1 << 23  # each split keeps a partial sum of 4 bytes for every output
-# block_m, block_n, block_k for FP16, num_warps, num_stages
+_Config = tuple[int, int, int, int, int]  # block_m, block_n, block_k for FP16, num_warps, num_stages
 CONFIGS = [
     (16, 16, 256, 2, 4), (16, 32, 128, 4, 4), (16, 64, 128, 4, 4), (32, 32, 128, 4, 4), (32, 64, 64, 4, 4),
     (64, 16, 128, 4, 5), (64, 32, 128, 4, 5), (64, 32, 64, 4, 6), (64, 64, 128, 4, 4), (64, 64, 64, 4, 5),
@@ -35,25 +34,35 @@ def offer(layer: Layer, context: TacticContext) -> list[Tactic]:
     gemm = as_gemm(layer)
     if gemm is None or (gemm.is_int8 and not context.target.has(Feature.DP4A)):
         return []
-    target, total_k = context.target, gemm.taps * context.hint(gemm.k)
+    target = context.target
     arithmetic = Math.of((gemm.x if gemm.is_int8 else gemm.weights).dtype, target, context.precision)
     if gemm.is_exact and arithmetic is Math.TF32X3:
         arithmetic = Math.FP32  # the two halves of an operand keep only 22 of its 24 bits
     configs = CONFIGS if arithmetic.has_tensor_cores(target) else CUDA_CORE_CONFIGS
-    costs: dict[Gemm, float] = {}
+    tactics = ranked_gemms(gemm, [each for each in configs if gemm.suits_width(each[1])], arithmetic, context)
+    smallest = smallest_gemm(2 * gemm.partner or 32, arithmetic, target)
+    is_large = context.hint(gemm.m * gemm.n * gemm.batch) > LARGE_LAYER * target.units
+    others = [tactic for tactic in tactics if tactic != smallest]
+    return [*others[: 2 if is_large and as_tma_gemm(layer, target) else None], smallest]
+
+
+def ranked_gemms(gemm: GemmProblem, configs: Iterable[_Config], arithmetic: Math, context: TacticContext) -> list[Gemm]:
+    """The configurations that fit, with each split of K that may pay, the most promising first."""
+    target, total_k, costs = context.target, gemm.taps * context.hint(gemm.k), dict[Gemm, float]()
     for block_m, block_n, fp16_block_k, num_warps, max_stages in configs:
         block_k = max(_block_k(gemm, fp16_block_k, arithmetic, total_k), arithmetic.shortest_k(target))
         k_tiles = context.hint(k_tile_count(gemm, block_k))
-        prefetch = layer.weights is not None and context.hint(gemm.m) <= 8 * block_m and total_k >= 256
+        prefetch = gemm.weights.is_constant and context.hint(gemm.m) <= 8 * block_m and total_k >= 256
         for split_k in _split_k_choices(gemm, block_m * block_n, block_k, k_tiles):
             num_stages = min(max_stages, -(-k_tiles // split_k) + 1) if target.has(Feature.ASYNC_COPY) else 1
             tactic = Gemm(block_m, block_n, block_k, num_warps, num_stages, arithmetic, split_k, prefetch)
             costs[tactic] = _estimated_cycles(tactic, gemm, k_tiles, context)
-    smallest = Gemm(32, 32, max(arithmetic.shortest_k(target), 32), 4, 1, arithmetic)  # fits any GPU
-    costs.pop(smallest, None)
-    tactics = ranked(costs, lambda tactic: (tactic.block_m, tactic.block_n))
-    is_large = context.hint(gemm.m * gemm.n * gemm.batch) > LARGE_LAYER * target.units
-    return [*tactics[: 2 if is_large and as_tma_gemm(layer, target) else None], smallest]
+    return ranked(costs, lambda tactic: (tactic.block_m, tactic.block_n))
+
+
+def smallest_gemm(block_n: int, arithmetic: Math, target: Target) -> Gemm:
+    """A tactic of this width that fits any GPU."""
+    return Gemm(32, block_n, max(arithmetic.shortest_k(target), 32), 4, 1, arithmetic)
 
 
 def _block_k(gemm: GemmProblem, fp16_block_k: int, arithmetic: Math, total_k: int) -> int:

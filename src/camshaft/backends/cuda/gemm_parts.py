@@ -10,6 +10,7 @@ from camshaft.backends.cuda.tile import Tile, zeros
 from camshaft.backends.cuda.writer import CudaWriter
 from camshaft.backends.gemm_problem import GemmProblem
 from camshaft.backends.packing import row_major, zero_padded
+from camshaft.backends.reads import Coordinates
 from camshaft.ir.extents import Extent, Shape
 from camshaft.ir.indexing import concrete, round_up
 from camshaft.ir.primitives import GATE_RUN
@@ -43,7 +44,7 @@ class RowSums:
             self._code.write(f"{total} += tl.sum({term}, 2)")
         # Triton gives a tile with two readers one buffer too few for a dot that runs on into the next iteration.
         # This empty instruction has the dot end within its own.
-        self._code.write(f'{accumulator} = tl.inline_asm_elementwise("", "=f,0", [{accumulator}], tl.float32, True, 1)')
+        self._code.touch(accumulator)
 
     def columns(self) -> list[Tile]:
         return [self._code.variable(reduce_rows("add", each)) for each in self._sums]
@@ -62,7 +63,15 @@ def epilogue(
     at, address = gemm.output_element(row, batch, column)
     guard = gemm.output_guard(row, batch)
     with code.guarded(guard):
-        values = code.value(gemm.epilogue, at, [*_halves(code, gemm, code.variable(accumulator)), *row_sums])
+        if gemm.partner:
+            runs = code.split_columns(accumulator, gemm.partner)
+            outputs = {
+                number: code.value(gemm.epilogue, where, [runs[number], runs[number ^ 1], *row_sums])
+                for number, where in _runs_of(code, gemm, row, batch, column).items()
+            }
+            values = code.join_columns([outputs[number] for number in range(len(runs))])
+        else:
+            values = code.value(gemm.epilogue, at, [*_halves(code, gemm, code.variable(accumulator)), *row_sums])
     return OutputTile(values, address, guard)
 
 
@@ -72,7 +81,18 @@ def start_epilogue_loads(
     """Starts the loads of constants, or of the other operands, that `epilogue` will need for the same tile."""
     at, _ = gemm.output_element(row, batch, column)
     with code.guarded(gemm.output_guard(row, batch)):
-        code.read_ahead(gemm.epilogue, at, constants)
+        for where in _runs_of(code, gemm, row, batch, column).values() if gemm.partner else [at]:
+            code.read_ahead(gemm.epilogue, where, constants)
+
+
+def _runs_of(code: CudaWriter, gemm: GemmProblem, row: Shape, batch: Extent, column: Extent) -> dict[int, Coordinates]:
+    """The coordinates of each half of a head in a tile, by its number.
+
+    Taken one by one, the heads share their loads of sines and cosines. All first halves come first, so that fewer of
+    those are live at once.
+    """
+    runs = sorted(enumerate(code.runs_of(column, gemm.partner)), key=lambda run: run[0] % 2)
+    return {number: gemm.output_element(row, batch, columns)[0] for number, columns in runs}
 
 
 def _halves(code: CudaWriter, gemm: GemmProblem, accumulator: Tile) -> list[Tile]:
@@ -80,8 +100,7 @@ def _halves(code: CudaWriter, gemm: GemmProblem, accumulator: Tile) -> list[Tile
     if gemm.halves == 1:
         return [accumulator]
     m, n = accumulator.shape
-    runs = accumulator.reshaped((m, n // (2 * GATE_RUN), 2, GATE_RUN))
-    pairs = Tile(f"{runs}.permute(0, 1, 3, 2)", runs.dtype, (*runs.shape[:2], GATE_RUN, 2))
+    pairs = accumulator.reshaped((m, n // (2 * GATE_RUN), 2, GATE_RUN)).permuted(0, 1, 3, 2)
     return [code.variable(half.reshaped((m, n // 2))) for half in code.split(pairs)]
 
 

@@ -110,7 +110,7 @@ def offer(layer: Layer, context: TacticContext) -> list[Tactic]:
         n for n in ((4, 8, 16, 32) if problem.packed else (1, 2, 4, 8, 16, 32)) if n < 2 * max(problem.space.width, 4)
     ]
     tactics = [Gemv(block_n, num_warps) for block_n in widths for num_warps in (1, 2, 4, 8, 16)]
-    return ranked({each: _cost(each, problem, context) for each in tactics}, lambda tactic: tactic.block_n)
+    return [*ranked({each: _cost(each, problem, context) for each in tactics}, lambda tactic: tactic.block_n)]
 
 
 def _cost(tactic: Gemv, problem: LinearProblem, context: TacticContext) -> float:

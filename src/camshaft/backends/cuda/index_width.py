@@ -12,11 +12,13 @@ from dataclasses import dataclass
 from camshaft.ir import extents
 from camshaft.ir.extents import LARGEST_SIZE, Atom, Axis, Extent, SymbolicDim, at_most, bounds, product, total
 from camshaft.ir.layer import Layer, Operand
-from camshaft.ir.primitives import Attention, Contraction, Map, Mlp, Normalize, Reduce, Scatter, expressions
+from camshaft.ir.linear import Linear
+from camshaft.ir.low_bit import PackedWeights
+from camshaft.ir.primitives import Attention, BackToBack, Contraction, Map, Mlp, Normalize, Reduce, Scatter, expressions
 from camshaft.ir.scalars import walk
 from camshaft.program.program import INDEX_MARGIN, LARGEST_INDEX
 
-WIDE_PRIMITIVES = (Map, Reduce, Normalize, Contraction, Attention, Mlp, Scatter)  # they can use 64 bits
+WIDE_PRIMITIVES = (Map, Reduce, Normalize, Contraction, Attention, Mlp, BackToBack, Scatter)  # they can use 64 bits
 PROBED_SIZES = [1 << bits for bits in range(25)]  # of all unbounded dimensions at once
 SMALL_OPERAND = 1 << 27  # elements
 
@@ -33,7 +35,8 @@ def index_width(layer: Layer) -> IndexWidth:
     spaces = [*spans, product(layer.result.shape), product(getattr(layer.op, "window", ()))]
     computed = dict.fromkeys(node.value for node in walk(*expressions(layer.op)) if node.op == "index")
     largest = unproven(layer, [*(space + INDEX_MARGIN for space in spaces), *_extremes(computed)])
-    if isinstance(layer.op, WIDE_PRIMITIVES) and _overflows_early(largest, spans):
+    is_float_linear = isinstance(layer.op, Linear) and not isinstance(layer.op.weights, PackedWeights)
+    if (isinstance(layer.op, WIDE_PRIMITIVES) or is_float_linear) and _overflows_early(largest, spans):
         return IndexWidth(True, ())
     return IndexWidth(False, largest)
 

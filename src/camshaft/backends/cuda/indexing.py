@@ -9,7 +9,7 @@ import functools
 from collections.abc import Iterable, Iterator, Sequence
 
 from camshaft.backends.cuda.source import SourceWriter
-from camshaft.backends.cuda.tile import FLAT, Orientation, Tile, arange, elementwise, type_name
+from camshaft.backends.cuda.tile import FLAT, ROW, Orientation, Tile, arange, elementwise, type_name
 from camshaft.ir.extents import Atom, Axis, Compound, Extent, SymbolicDim, as_atom, at_most, terms, variables
 from camshaft.ir.indexing import unflatten
 from camshaft.ir.scalars import BOOL, INT32, DType
@@ -29,6 +29,8 @@ class IndexWriter(SourceWriter):
         self.sizes: dict[int, None] = {}  # the symbolic dimensions that the code reads, in order
         self._blocks: dict[Atom, Tile] = {}  # the variables that stand for blocks of positions
         self._masks: dict[Atom, Tile] = {}  # of the blocks that may run past their axis
+        self._ranges: dict[Extent, tuple[Extent, int]] = {}  # the start and the length of each block from `arange`
+        self._run_offsets: dict[Extent, Extent] = {}  # that a block's runs share
 
     @contextlib.contextmanager
     def loop(self, stop: Extent, start: Tile | None = None, step: Extent = 1, options: str = "") -> Iterator[Extent]:
@@ -63,7 +65,17 @@ class IndexWriter(SourceWriter):
         first, offsets = self.index(start), arange(length, orientation)
         offsets = offsets if self.index_type == INT32 else offsets.to(self.index_type)
         positions = elementwise(f"{first} + {offsets}", self.index_type, first, offsets)
-        return self.block_variable(positions, below, below % length != 0 if masked is None else masked)
+        block = self.block_variable(positions, below, below % length != 0 if masked is None else masked)
+        self._ranges[block] = start, length
+        return block
+
+    def runs_of(self, columns: Extent, length: int) -> list[Extent]:
+        """Cuts a row from `arange` that has no mask into runs. Their starts stay visible, so remainders cancel."""
+        assert not self.mask_of([columns])
+        start, width = self._ranges[columns]
+        if columns not in self._run_offsets:
+            self._run_offsets[columns] = self.arange(0, length, length, ROW)
+        return [start + first + self._run_offsets[columns] for first in range(0, width, length)]
 
     def bounded(self, positions: Extent, below: Extent, masked: bool) -> Extent:
         """Positions that were computed from other blocks, as a block with a bound and a mask of its own."""

@@ -44,7 +44,7 @@ class Pointwise(LoopTactic):
     num_warps: int = 4
     patch: tuple[int, ...] = ()  # outputs per thread along the axes before the last, which share their loads
     vector: int = 1  # outputs along the last axis that share the index arithmetic of the other axes
-    rolled: bool = False  # whether only the window's last axis is unrolled
+    rolled: bool = False  # whether the window is a loop, but for the last of several axes
 
     def generate(self, layer: Layer, target: Target) -> Code:
         code, nest = CudaWriter(layer, target), loop_nest_of(layer)
@@ -88,7 +88,7 @@ class Pointwise(LoopTactic):
         reduced: list[list[Tile]] = [[] for _ in points]
         for reduction in nest.reductions:
             accumulators = [code.variable(identity_tile(reduction, shape)) for _ in points]
-            for inner in each_point(nest.inner, code.loop, len(nest.inner) - 1 if self.rolled else 0):
+            for inner in each_point(nest.inner, code.loop, max(len(nest.inner) - 1, 1) if self.rolled else 0):
                 for at, accumulator, done in zip(points, accumulators, reduced, strict=True):
                     term = code.value(reduction.term, at | inner, done)
                     code.assign(accumulator, operations.apply(reduction.combine, accumulator, term))
@@ -147,7 +147,7 @@ def offer(layer: Layer, context: TacticContext) -> list[Tactic]:
     plain = Pointwise(1024 if outputs >= 1024 * sms else 256 if outputs >= 128 * sms else 128)
 
     if isinstance(layer.op, Linear):
-        return [plain]
+        return [Pointwise(THREADS, rolled=True)]  # it only checks the others, so it should be quick to compile
     is_filter = nest.is_unrolled or (_has_short_window_rows(nest) and _is_channelwise(layer.op))
     if nest.is_stencil and len(nest.outer) > 2 and is_filter:
         return [*_stencil_tactics(nest, outputs, terms, context), plain]

@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import itertools
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 from camshaft.backends.cuda.tile import PointerTile, Tile
@@ -80,6 +80,23 @@ class SourceWriter:
         parts = [Tile(self.fresh("part"), pairs.dtype, pairs.shape[:-1]) for _ in range(2)]
         self.write(f"{parts[0]}, {parts[1]} = tl.split({pairs})")
         return parts
+
+    def split_columns(self, matrix: Tile, width: int) -> list[Tile]:
+        """Splits a matrix into runs of so many columns, from left to right."""
+        rows, columns = matrix.shape
+        if columns == width:
+            return [matrix]
+        halves = matrix.reshaped((rows, 2, columns // 2)).permuted(0, 2, 1)
+        return [run for half in self.split(halves) for run in self.split_columns(half, width)]
+
+    def join_columns(self, runs: Sequence[Tile]) -> Tile:
+        """The inverse of `split_columns`."""
+        if len(runs) == 1:
+            return runs[0]
+        left, right = self.join_columns(runs[: len(runs) // 2]), self.join_columns(runs[len(runs) // 2 :])
+        rows, columns = left.shape
+        pairs = Tile(f"tl.join({left}, {right})", left.dtype, (rows, columns, 2))
+        return self.variable(pairs.permuted(0, 2, 1).reshaped((rows, 2 * columns)))
 
     def let(self, value: T) -> T:
         """Names a pure expression, reusing the name of an equal one in scope.

@@ -61,6 +61,9 @@ class Tile:
     def transposed(self) -> Tile:
         return Tile(f"{self}.T", self.dtype, self.shape[::-1])
 
+    def permuted(self, *order: int) -> Tile:
+        return Tile(f"{self}.permute{order}", self.dtype, tuple(self.shape[at] for at in order))
+
     def reshaped(self, shape: TileShape) -> Tile:
         return Tile(f"{self}.reshape({list(shape)})", self.dtype, shape)
 

@@ -168,6 +168,10 @@ class CudaWriter(IndexWriter):
         instruction = "prefetch.global.L2 [$1]; mov.u32 $0, 0;"
         self.write(f'tl.inline_asm_elementwise("{instruction}", "=r,l", [{pointers}], tl.int32, False, 1)')
 
+    def touch(self, variable: Tile, is_pure: bool = True) -> None:
+        """Passes an FP32 tile through an empty instruction. Unless that `is_pure`, Triton moves nothing across it."""
+        self.write(f'{variable} = tl.inline_asm_elementwise("", "=f,0", [{variable}], tl.float32, {is_pure}, 1)')
+
     def barrier(self) -> None:
         """Synchronizes the threads of a block, so that each sees what the others have stored."""
         self.write("tl.debug_barrier()")

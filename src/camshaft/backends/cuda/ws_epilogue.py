@@ -108,7 +108,7 @@ def _without_residual(gemm: GemmProblem) -> tuple[Operand | None, GemmProblem]:
     Returns it, and the GEMM with a second accumulator in the place of that read.
     """
     result = gemm.result
-    if gemm.halves > 1 or result.dtype not in HALF_TYPES or not result_layout(gemm):
+    if gemm.halves > 1 or gemm.partner or result.dtype not in HALF_TYPES or not result_layout(gemm):
         return None, gemm
     for node in scalars.walk(gemm.epilogue):
         if node.op != "read" or node.value.dtype != result.dtype or node.args[1:] != read(node.value, 0).args[1:]:

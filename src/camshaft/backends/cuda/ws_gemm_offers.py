@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from camshaft.backends.cuda.gluon import RESERVED_BYTES, WGMMA_ROWS, WIDEST_SWIZZLE, suits_gluon
 from camshaft.backends.cuda.tensor_cores import LONGEST_FP8_SUM
-from camshaft.backends.cuda.tensor_maps import ALIGNMENT, m_dimensions
+from camshaft.backends.cuda.tensor_maps import ALIGNMENT, m_dimensions, result_layout
 from camshaft.backends.cuda.tma_tiling import as_tma_gemm, block_k_for, box_count, box_rank, boxes_of
 from camshaft.backends.cuda.ws_epilogue import is_staged
 from camshaft.backends.cuda.ws_gemm import WarpSpecializedGemm
@@ -62,7 +62,7 @@ def offer(layer: Layer, context: TacticContext) -> list[Tactic]:
     costs = {tactic: _estimated_cycles(tactic, gemm, gemm.k, context) for tactic in tactics}
     cutoff = WORST_TIMED * min(costs.values(), default=0)
     close = {tactic: cycles for tactic, cycles in costs.items() if cycles <= cutoff}
-    return ranked(close, lambda tactic: (type(tactic), tactic.tile_box, tactic.strips))[:MOST_TIMED]
+    return [*ranked(close, lambda tactic: (type(tactic), tactic.tile_box, tactic.strips))[:MOST_TIMED]]
 
 
 def _tactic(config: Config, gemm: GemmProblem, k: int, context: TacticContext) -> WarpSpecializedGemm | None:
@@ -70,11 +70,7 @@ def _tactic(config: Config, gemm: GemmProblem, k: int, context: TacticContext) -
     dimensions, block_n = list(map(context.hint, m_dimensions(gemm))), sum(config.strips)
     block_k, blocks_per_sm = block_k_for(gemm, k) * config.k_factor, 2 if config.consumers == 1 else 1
     k_bytes, output_bytes = block_k * gemm.x.dtype.itemsize, gemm.result.dtype.itemsize
-    if config.k_factor > 1 and (k % block_k or k_bytes <= WIDEST_SWIZZLE):
-        return None
-    if config.strips[-1] // gemm.halves * output_bytes < 2 * ALIGNMENT or (
-        config.has_halo and not can_reuse_lines(gemm)
-    ):
+    if not _suits(config, gemm) or (config.k_factor > 1 and (k % block_k or k_bytes <= WIDEST_SWIZZLE)):
         return None
     staging = config.consumers * config.block_m * block_n // gemm.halves * output_bytes * is_staged(gemm)
     room = context.target.shared_bytes // blocks_per_sm - RESERVED_BYTES - staging
@@ -110,6 +106,16 @@ def _tactic(config: Config, gemm: GemmProblem, k: int, context: TacticContext) -
         return count, _input_rows(tactic), *compactness
 
     return min(tactics, key=rank, default=None)
+
+
+def _suits(config: Config, gemm: GemmProblem) -> bool:
+    """Whether its tiles can be stored, and hold in one thread the columns that the epilogue needs together."""
+    narrowest = config.strips[-1]
+    keeps_partners = not config.swap_ab and all(map(gemm.suits_width, (narrowest, sum(config.strips))))
+    if gemm.partner and not (keeps_partners and result_layout(gemm)):
+        return False
+    is_wide = narrowest // gemm.halves * gemm.result.dtype.itemsize >= 2 * ALIGNMENT
+    return is_wide and (not config.has_halo or can_reuse_lines(gemm))
 
 
 def _input_rows(tactic: WarpSpecializedGemm) -> int:

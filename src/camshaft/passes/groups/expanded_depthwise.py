@@ -6,11 +6,10 @@ import numpy as np
 
 from camshaft.ir import compose
 from camshaft.ir.indexing import axes, bind, concrete, is_static, replaced
-from camshaft.ir.primitives import Contraction, Conv, ExpandedDepthwise, MatMul, View
+from camshaft.ir.primitives import Contraction, Conv, ExpandedDepthwise, View
 from camshaft.ir.scalars import FLOAT32, substitute
 from camshaft.ir.tensor import Tensor
-from camshaft.passes.groups.group import FusionGroup, GroupContext
-from camshaft.passes.rewrites.pooling import is_pointwise
+from camshaft.passes.groups.group import FusionGroup, GroupContext, as_matrix
 
 FEWEST_CHANNELS = 32  # two of the widest vectors
 LARGEST_FILTER = 7  # its rows are unrolled
@@ -28,7 +27,7 @@ def propose_expanded_depthwise(
         return
     is_view = isinstance(wide.op, View) and wide.op.source is member
     index = wide.op.index if isinstance(wide.op, View) and is_view else axes(wide.shape)
-    found = _as_matrix(member, first)
+    found = as_matrix(member)
     if not found or not (is_view or wide is member) or context.layout.places[step].strides[1] != 1:
         return
     matrix, channel_axis = found
@@ -63,13 +62,3 @@ def _is_plain(op: Contraction[Tensor], context: GroupContext) -> bool:
     """Whether it multiplies a tensor by constants in FP32, and may round in another way."""
     has_constant_weights = op.weights.array is not None and op.weights.dtype == FLOAT32 and op.x.array is None
     return has_constant_weights and context.stored_type(op.x) == op.x.dtype == FLOAT32 and not op.is_exact
-
-
-def _as_matrix(member: Tensor, op: Contraction[Tensor]) -> tuple[np.ndarray, int] | None:
-    """The weights as [K, N] and the axis of the channels, if each pixel is computed from that pixel alone."""
-    weights = np.asarray(op.weights.array)
-    if isinstance(op, MatMul) and weights.ndim == 2 and not op.gated:
-        return weights, member.rank - 1
-    if isinstance(op, Conv) and is_pointwise(member, op) and not op.blocks:
-        return weights.reshape(weights.shape[:2]).T, 1
-    return None

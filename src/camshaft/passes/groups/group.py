@@ -2,15 +2,18 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from camshaft.ir.extents import Shape
-from camshaft.ir.primitives import Input, MatMul
+import numpy as np
+
+from camshaft.ir.extents import Extent, Shape, evaluate
+from camshaft.ir.primitives import Contraction, Conv, Input, MatMul
 from camshaft.ir.scalars import HALF_TYPES, DType
 from camshaft.ir.tensor import Tensor
 from camshaft.passes.places import Buffer, Layout
+from camshaft.passes.rewrites.pooling import is_pointwise
 
 
 @dataclass(frozen=True)
@@ -24,12 +27,16 @@ class FusionGroup:
 class GroupContext:
     """What a proposal may know about the layout."""
 
-    def __init__(self, layout: Layout) -> None:
-        self.layout, self._ports = layout, layout.ports
+    def __init__(self, layout: Layout, opt_sizes: Mapping[int, int]) -> None:
+        self.layout, self._ports, self._opt_sizes = layout, layout.ports, opt_sizes
         self._users = collections.defaultdict[Buffer, set[Tensor]](set)
         for step in layout.steps:
             for tensor in filter(layout.places.__contains__, (step, *step.inputs)):
                 self._users[layout.places[tensor].buffer].add(step)
+
+    def hint(self, extent: Extent) -> int:
+        """The extent's value at the sizes that are being tuned for."""
+        return evaluate(extent, self._opt_sizes)
 
     def private_writer(self, tensor: Tensor) -> Tensor | None:
         """The step that writes the tensor, if one other step alone reads its memory."""
@@ -41,9 +48,11 @@ class GroupContext:
         return self.layout.places[tensor].buffer.dtype
 
     def half_type(self, step: Tensor) -> DType | None:
-        """The 16-bit type of both operands, if the step is a GEMM by one constant matrix that may be rearranged."""
+        """The 16-bit type of both operands, if the step multiplies by one constant that may be rearranged."""
         op = step.op
-        if not isinstance(op, MatMul) or op.is_exact or op.weights.array is None or op.weights.rank != 2:
+        if not isinstance(op, Contraction) or op.is_exact or op.weights.array is None:
+            return None
+        if isinstance(op, MatMul) and op.weights.rank != 2:
             return None
         dtype = self.layout.weight_types.get(step, op.weights.dtype)
         return dtype if dtype in HALF_TYPES and op.x.array is None and self.stored_type(op.x) == dtype else None
@@ -69,12 +78,24 @@ class GroupContext:
         return any(places[source].buffer in inner for source in group.step.inputs if source in places)
 
 
+def as_matrix(step: Tensor) -> tuple[np.ndarray, int] | None:
+    """The constant weights as [K, N] and the axis of the channels, if each pixel is computed from that pixel alone."""
+    op = step.op
+    if not isinstance(op, Contraction) or (weights := op.weights.array) is None:
+        return None
+    if isinstance(op, MatMul) and weights.ndim == 2 and not op.is_paired:
+        return weights, step.rank - 1
+    if isinstance(op, Conv) and is_pointwise(step, op) and not op.blocks:
+        return weights.reshape(weights.shape[:2]).T, 1
+    return None
+
+
 # A proposal gives the groups that end in one step. It is also shown the groups that end in earlier ones.
 Proposal: TypeAlias = Callable[[Tensor, GroupContext, Sequence[FusionGroup]], Iterable[FusionGroup]]
 
 
-def proposed_groups(layout: Layout, proposals: Sequence[Proposal]) -> list[FusionGroup]:
-    context, groups = GroupContext(layout), list[FusionGroup]()
+def proposed_groups(layout: Layout, proposals: Sequence[Proposal], opt_sizes: Mapping[int, int]) -> list[FusionGroup]:
+    context, groups = GroupContext(layout, opt_sizes), list[FusionGroup]()
     for step in layout.steps:
         proposed = [group for propose in proposals for group in propose(step, context, groups)]
         groups += [group for group in proposed if not context.reads_inner_result(group)]

@@ -49,7 +49,7 @@ def propose_norm_gemm(step: Tensor, context: GroupContext, earlier: Sequence[Fus
         return
     terms = [_expanded(root, variable[0], axes(op.x.shape)[-1], k) for root in expressions(norm)]
     body_terms, *sums = terms
-    statistics = _statistics(norm, sums, k, first_sum=1 + op.gated)
+    statistics = _statistics(norm, sums, k, first_sum=1 + op.is_paired)
     if statistics is None or not body_terms or sorted(term.power for term in body_terms if term.power) != [1]:
         return
     if fused := _folded(step, op, x, body_terms, statistics, dtype):
@@ -140,10 +140,9 @@ def _folded(
 
     shifts = [(rewrite(term.by_row, statistics.get), column_sums(term)) for term in terms if not term.power]
     scale, products = rewrite(linear.by_row, statistics.get) * float(largest_gain), {}
-    for half in range(1 + op.gated):
-        column = axes(step.shape)[-1] + half * step.shape[-1]
+    for number, column in enumerate(op.columns_of(axes(step.shape)[-1])):
         shift = sum((by_row * table[column,] for by_row, table in shifts), ZERO)
-        products[accumulator(half)] = accumulator(half) * scale + shift
+        products[accumulator(number)] = accumulator(number) * scale + shift
     body = rewrite(op.body, products.get)
     fused = dataclasses.replace(op, body=body, x=x, weights=compose.constant(weights), row_sums=True)
     return Tensor(fused, step.shape, step.dtype)

@@ -17,7 +17,7 @@ def gated_gemm_rule(is_wanted: Callable[[Tensor], bool]) -> Rule:
         if not isinstance(tensor.op, Map | MatMul) or not tensor.rank or tensor.shape[-1] % GATE_RUN != 0:
             return None
         for source in dict.fromkeys(load.value for load in loads(tensor.op)):
-            if _is_dense(source) and is_wanted(source) and context.has_one_reader(source):
+            if is_dense(source) and is_wanted(source) and context.has_one_reader(source):
                 op = _of_halves(tensor, source) if isinstance(tensor.op, Map) else _of_siblings(tensor, source, context)
                 if op and len(walk(op.body)) <= LARGEST_EXPRESSION:
                     return Tensor(op, tensor.shape, tensor.dtype)
@@ -26,9 +26,10 @@ def gated_gemm_rule(is_wanted: Callable[[Tensor], bool]) -> Rule:
     return gate_in_epilogue
 
 
-def _is_dense(tensor: Tensor) -> bool:
+def is_dense(tensor: Tensor) -> bool:
+    """Whether it is a GEMM by one constant matrix, with one column for each output."""
     op = tensor.op
-    return isinstance(op, MatMul) and not op.gated and op.weights.array is not None and op.weights.rank == 2
+    return isinstance(op, MatMul) and not op.is_paired and op.weights.array is not None and op.weights.rank == 2
 
 
 def _of_halves(tensor: Tensor, gemm: Tensor) -> MatMul[Tensor] | None:
@@ -41,7 +42,7 @@ def _of_halves(tensor: Tensor, gemm: Tensor) -> MatMul[Tensor] | None:
     if {load for load in loads(tensor.op) if load.value is gemm} != {gemm[at] for at in halves}:
         return None
     first, second = (substitute(gemm.op.body, bind(axes(gemm.shape), at)) for at in halves)
-    body = rewrite(tensor.op.body, {gemm[halves[0]]: first, gemm[halves[1]]: _on_second_sum(second)}.get)
+    body = rewrite(tensor.op.body, {gemm[halves[0]]: first, gemm[halves[1]]: on_second_sum(second)}.get)
     return dataclasses.replace(gemm.op, body=body, gated=True)
 
 
@@ -49,17 +50,17 @@ def _of_siblings(tensor: Tensor, other: Tensor, context: RewriteContext) -> MatM
     """For a GEMM whose epilogue reads another GEMM of the same input."""
     op, sibling, index = tensor.op, other.op, axes(tensor.shape)
     assert isinstance(op, MatMul) and isinstance(sibling, MatMul)
-    if not _is_dense(tensor) or sibling.x is not op.x or other.shape != tensor.shape:
+    if not is_dense(tensor) or sibling.x is not op.x or other.shape != tensor.shape:
         return None
     are_private = all(map(context.has_one_reader, (op.weights, sibling.weights)))
     reads = [load for load in loads(op) if load.value is other]
     if not are_private or reads != [other[index]] or op.weights.dtype != sibling.weights.dtype:
         return None
-    body = rewrite(op.body, {other[index]: _on_second_sum(sibling.body)}.get)
+    body = rewrite(op.body, {other[index]: on_second_sum(sibling.body)}.get)
     weights = compose.concat([op.weights, sibling.weights], 1)
     is_exact = op.is_exact or sibling.is_exact
     return MatMul(body, op.x, weights, gated=True, is_exact=is_exact) if weights.array is not None else None
 
 
-def _on_second_sum(body: Scalar) -> Scalar:
+def on_second_sum(body: Scalar) -> Scalar:
     return rewrite(body, lambda node: accumulator(1, node.dtype) if node.op == "accumulator" else None)

@@ -41,16 +41,20 @@ def sibling_rule(graph: Graph) -> Rule:
     return merge_siblings
 
 
+def written_in_place(graph: Graph) -> set[Tensor]:
+    """The tensors that go straight into an output or a concatenation. As slices of another they would need a copy."""
+    placed = set(graph.outputs.values())
+    placed |= {part for tensor in graph.tensors() if isinstance(tensor.op, Concat) for part in tensor.inputs}
+    return placed | {tensor.op.source for tensor in placed if isinstance(tensor.op, View)}
+
+
 class _MergePlan:
     def __init__(self, graph: Graph) -> None:
         self.slices: dict[Tensor, tuple[_Merged, Extent]] = {}  # by a sibling's weights, with its first channel
         self.declined: dict[Tensor, Declined] = {}
         tensors = graph.tensors()
         self._readers = readers_in(tensors)
-        # These are written in place. As slices of a wider result they would need a copy.
-        self._placed = set(graph.outputs.values())
-        self._placed |= {part for tensor in tensors if isinstance(tensor.op, Concat) for part in tensor.inputs}
-        self._placed |= {tensor.op.source for tensor in self._placed if isinstance(tensor.op, View)}
+        self._placed = written_in_place(graph)
         groups = collections.defaultdict[Any, list[Tensor]](list)
         for tensor in tensors:
             if key := _sibling_key(tensor):
