@@ -56,7 +56,7 @@ class TwoMainLoops(gemm.Gemm):
 
     def generate(self, layer, target):
         code = CudaWriter(layer, target)
-        generator = gemm._Generator(self, gemm_of(layer), code)
+        generator = gemm.PointerGemmGenerator(self, gemm_of(layer), code)
         first, second = generator._main_loop(), generator._main_loop()
         assert first.name != second.name
         generator._store(dataclasses.replace(first, name=f"2 * {first} - {second}"))

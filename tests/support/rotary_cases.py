@@ -18,6 +18,9 @@ ROTATIONS = {
     + """ {0}_ac = Mul({0}_a, half_cos) {0}_bs = Mul({0}_b, half_sin) {0}_low = Sub({0}_ac, {0}_bs)
         {0}_bc = Mul({0}_b, half_cos) {0}_as = Mul({0}_a, half_sin) {0}_high = Add({0}_bc, {0}_as)
         {0}_rotated = Concat<axis=-1>({0}_low, {0}_high)""",
+    "class tokens": "{0}_first, {0}_rest_heads = Split<axis=2>({0}_heads, tokens) "
+    + _ROTATE_HALF.replace("{0}", "{0}_rest").replace(", cos", ", later_cos").replace(", sin", ", later_sin")
+    + " {0}_rotated = Concat<axis=2>({0}_first, {0}_rest_rotated)",
     "operator": "{0}_rotated = RotaryEmbedding({0}_heads, half_cos, half_sin, positions)",
 }
 
@@ -41,6 +44,9 @@ def attention(form, head=16, lengths=(21,), entry="n = Identity(x)", values="v_h
         "shift": noise(WIDTH, seed=1),
         "half_cos": np.cos(angles),
         "half_sin": np.sin(angles),
+        "later_cos": tables["cos"][2:],
+        "later_sin": tables["sin"][2:],
+        "tokens": [2, lengths[0] - 2],
         "heads": [0, 0, HEADS, head],
         "last": [-1],
     }

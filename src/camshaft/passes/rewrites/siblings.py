@@ -45,7 +45,8 @@ def written_in_place(graph: Graph) -> set[Tensor]:
     """The tensors that go straight into an output or a concatenation. As slices of another they would need a copy."""
     placed = set(graph.outputs.values())
     placed |= {part for tensor in graph.tensors() if isinstance(tensor.op, Concat) for part in tensor.inputs}
-    return placed | {tensor.op.source for tensor in placed if isinstance(tensor.op, View)}
+    views = [tensor.op for tensor in placed if isinstance(tensor.op, View)]
+    return placed | {view.source for view in views if view.inverse is not None}
 
 
 class _MergePlan:
