@@ -39,8 +39,8 @@ def test_a_decoder_block_with_rotary_embeddings_and_shared_heads(device):
     numbers = {"bias": noise(96), "half": np.float32(0.5), "zero": np.float32(0)}
     proto = model(body, {"x": ["N", 9, 24]}, **matrices, **tables, **sizes, **numbers)
     found = kinds(agrees(proto, {"x": noise(2, 9, 24)}, device=device))
-    transposing = ["Map"] * (device == "cpu")  # of the keys
-    assert sorted(found) == sorted(["MatMul", "Map", "Map", *transposing, "Attention", "MatMul"])
+    maps = ["Map"] * 3 * (device == "cpu")  # two rotations, and a transpose of the keys
+    assert sorted(found) == sorted(["MatMul", *maps, "Attention", "MatMul"])
 
 
 @pytest.mark.parametrize("softmax", [SAFE_SOFTMAX, "p = Softmax(scores)"], ids=["safe", "plain"])
@@ -85,3 +85,46 @@ def test_decoding_splits_the_keys_among_blocks(multiprocessors, any_gpu, monkeyp
     shapes = {name: [[1, 2, length, 24] for length in (1, 700, 700)] for name in "kv"}
     tactics = [agrees(proto, *feeds, device=any_gpu, shapes=shapes).report.layers[-1] for _ in each_tactic(monkeypatch)]
     assert any("splits=" in layer.tactic for layer in tactics)
+
+
+MERGED = {  # the softmax between two GEMMs whose one batch dimension has both samples and heads
+    "merged softmax": "u = Reshape(a, parted) b = Add(u, mask) c = Reshape(b, scores) p = Softmax(c)",
+    "parted softmax": "u = Reshape(a, parted) b = Add(u, mask) c = Softmax(b) p = Reshape(c, scores)",
+    "relative positions": """g = MatMul(q, table) r = GatherElements<axis=2>(g, buckets) s = Add(a, r)
+        u = Reshape(s, parted) b = Add(u, mask) c = Softmax(b) p = Reshape(c, scores)""",
+}
+
+
+def merged_heads(form, batch, outputs="y"):
+    body = " ".join(
+        f"{name}0 = MatMul(x, w{name}) {name}1 = Reshape({name}0, split) {name}2 = Transpose<perm=[0,2,1,3]>({name}1)"
+        f" {name} = Reshape({name}2, merged)"
+        for name in "qkv"
+    )
+    body += f""" t = Transpose<perm=[0,2,1]>(k) a = MatMul(q, t) {MERGED[form]} m = MatMul(p, v)
+        n = Reshape(m, result) o = Transpose<perm=[0,2,1,3]>(n) l = Reshape(o, line) y = MatMul(l, wo)"""
+    matrices = {f"w{name}": noise(24, 48, scale=0.15, seed=ord(name)) for name in "qkv"} | {"wo": weights(48, 8)}
+    sizes = {"split": [0, 0, 6, 8], "merged": [-1, 9, 8], "parted": [-1, 6, 9, 9], "scores": [-1, 9, 9]}
+    buckets = np.broadcast_to(np.subtract.outer(np.arange(9), np.arange(9)) // 3, (12, 9, 9))  # some count from the end
+    constants = {"result": [-1, 6, 9, 8], "line": [0, 0, 48], "table": noise(12, 8, 5), "buckets": buckets}
+    feed = {"x": noise(2, 9, 24), "mask": noise(2, 1, 1, 9)}
+    inputs = {name: [batch, *x.shape[1:]] for name, x in feed.items()}
+    return model(body, inputs, outputs, **matrices, **sizes, **constants), feed
+
+
+@pytest.mark.parametrize(("form", "batch"), list(zip(MERGED, ["N", "N", 2], strict=True)))
+def test_heads_that_are_merged_with_the_samples(form, batch, device):
+    found = kinds(agrees(*merged_heads(form, batch), device=device))
+    transposing, relative = ["Map"] * (device == "cpu"), ["MatMul"] * (form == "relative positions")
+    assert sorted(found) == sorted(["MatMul", *relative, *transposing, "Attention", "MatMul"])
+
+
+@pytest.mark.parametrize("kept", ["b", "c", "p"])
+def test_merged_heads_whose_scores_are_outputs_too(kept):
+    assert "Attention" not in kinds(agrees(*merged_heads("parted softmax", 2, f"y, {kept}")))
+
+
+def test_a_softmax_across_the_heads_is_no_attention():
+    body = "a = MatMul(q, k) t = Transpose<perm=[1,0,2,3]>(a) s = Softmax(t) p = Reshape(s, same) y = MatMul(p, v)"
+    feed = {"q": noise(2, 2, 5, 8), "k": noise(2, 2, 8, 5), "v": noise(2, 2, 5, 8)}
+    assert "Attention" not in kinds(agrees(model(body, feed, same=[2, 2, 5, 5]), feed))

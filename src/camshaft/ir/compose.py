@@ -184,10 +184,10 @@ def peel_view(tensor: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
 
 def reshape(source: Tensor, shape: Sequence[Extent]) -> Tensor:
     new = tuple(shape)
-    return view(source, new, _regroup(new, source.shape), _regroup(source.shape, new))
+    return view(source, new, regroup(new, source.shape), regroup(source.shape, new))
 
 
-def _regroup(old: Shape, new: Shape) -> Shape:
+def regroup(old: Shape, new: Shape) -> Shape:
     """The coordinates in `new` of an element of `old`. Shared leading and trailing dimensions keep their axes."""
     index = axes(old)
     front, back = (0, 0)

@@ -11,6 +11,7 @@ from camshaft.passes.exactness import mark_exact
 from camshaft.passes.precision import FP32, STORAGE_TYPES, Precisions
 from camshaft.passes.rewrites import attention, concats, fuse, gathers, quantization, simplify, split_reductions
 from camshaft.passes.rewrites.fp8 import fp8_rule, store_as_fp8
+from camshaft.passes.rewrites.heads import split_merged_heads
 from camshaft.passes.rewrites.integers import integer_rule
 from camshaft.passes.rewrites.low_bit import LowBitPacker
 from camshaft.passes.rewrites.masks import mask_rule
@@ -80,7 +81,7 @@ def optimize(
     graph = mark_exact(graph)  # only now does a leaky ReLU of several nodes show that it decides nothing
     phase("fold scaling", simplify.fold_scaling, fold_requantization, simplify.multiply_by_reciprocal)
     phase("reshape convolutions", convolve_before_average, stem_rule(lambda x: precisions.of(x) in STORAGE_TYPES))
-    phase("find patterns", attention.fuse_attention, *device_rules)
+    phase("find patterns", split_merged_heads, attention.fuse_attention, *device_rules)
     phase("merge siblings", sibling_rule(graph))
     phase("fuse the rest", *FUSING_THE_REST)
     phase("fuse after norms", normalize_in_reader)

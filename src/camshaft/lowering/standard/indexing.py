@@ -3,10 +3,10 @@
 from typing import Any
 
 from camshaft.errors import UnsupportedError
-from camshaft.ir.compose import generate, known_extents, view
+from camshaft.ir.compose import constant, generate, known_extents, peel_view, view
 from camshaft.ir.extents import LARGEST_SIZE, Extent, Shape, at_most, maximum, minimum
 from camshaft.ir.indexing import axes as coordinates
-from camshaft.ir.scalars import INT64, Scalar, checked, lift, select
+from camshaft.ir.scalars import INT32, INT64, Scalar, checked, lift, select
 from camshaft.ir.tensor import Tensor
 from camshaft.lowering.operands import Integers, dimension, dimensions_of, scalar_of
 from camshaft.lowering.registry import Node, operator
@@ -18,8 +18,19 @@ def checked_index(node: Node, indices: Tensor, at: Shape, size: Extent) -> Scala
     """An element of `indices` as a bounds-checked position. Negative ones count from the end."""
     may_pick_none = not at_most(1, indices.size)  # or else later nodes rely on the guard
     node.require(size - minimum(indices.size, 1), "it picks from an empty tensor", may_wait=may_pick_none)
+    if valid := _valid_positions(indices, size):
+        return valid[at].to(INT64)
     position = indices[at].to(INT64)
     return checked(select(position < 0, position + size, position), size)
+
+
+def _valid_positions(indices: Tensor, size: Extent) -> Tensor | None:
+    """Constant indices that are all in range, such as relative positions, in a form that no call need check."""
+    table, apply_view = peel_view(indices)
+    if table.array is None or not isinstance(size, int) or size not in range(1, 2**31):
+        return None
+    is_valid = -size <= table.array.min(initial=0) and table.array.max(initial=0) < size
+    return apply_view(constant(table.array % size, INT32)) if is_valid else None
 
 
 @operator("Gather")

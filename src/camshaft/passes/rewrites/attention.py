@@ -9,6 +9,7 @@ from camshaft.ir.primitives import Attention, Map, MatMul, Normalize, View
 from camshaft.ir.scalars import FALSE, FLOAT32, HALF_TYPES, ROUNDINGS, Scalar, accumulator, rewrite, select, walk
 from camshaft.ir.tensor import Tensor
 from camshaft.passes.driver import Declined, Outcome, RewriteContext
+from camshaft.passes.rewrites.heads import at_batch, before_regrouping, with_batch
 
 WIDEST_HEAD = 256
 
@@ -44,11 +45,11 @@ def _unscaled(tensor: Tensor) -> tuple[Tensor, float]:
 def fuse_attention(tensor: Tensor, context: RewriteContext) -> Outcome:
     """Matches `softmax(Q @ K) @ V`. It runs after epilogue fusion, when any scale and mask are part of `Q @ K`."""
     pv = tensor.op
-    if not isinstance(pv, MatMul) or not isinstance(softmax := pv.x.op, Normalize):
+    if not isinstance(pv, MatMul) or not isinstance(softmax := (probs := before_regrouping(pv.x)).op, Normalize):
         return None
-    probs, scores = pv.x, _scores_of(pv.x)
-    if scores is None:
+    if (logits := _logits_of(softmax)) is None:
         return None
+    scores, _ = compose.peel_view(logits)
     qk = scores.op
     assert isinstance(qk, MatMul)
     operands = qk.x, qk.weights, pv.weights
@@ -58,24 +59,31 @@ def fuse_attention(tensor: Tensor, context: RewriteContext) -> Outcome:
         return Declined(f"the heads are wider than {WIDEST_HEAD}, or their width is symbolic", scores)
     if any(x.dtype not in (*HALF_TYPES, FLOAT32) for x in operands):
         return Declined("an operand is not FP16, BF16 or FP32", scores)
-    if declined := context.decline_if_shared(scores) or context.decline_if_shared(probs):
+    if declined := next(filter(None, map(context.decline_if_shared, (scores, logits, probs, pv.x))), None):
         return Declined(declined.reason, scores)
     guarded, is_masked_row = _without_row_guard(softmax.body, axes(probs.shape)[-1])
     body, zeroes_nan = _without_nan_guard(guarded)
-    plain = compose.softmax_of(scores[axes(scores.shape)], (scores.rank - 1,))
-    if scores.shape != probs.shape or dataclasses.replace(softmax, body=body) != plain:
+    plain = compose.softmax_of(logits[axes(logits.shape)], (logits.rank - 1,))
+    is_row_by_row = before_regrouping(logits) is scores and logits.shape == probs.shape
+    if not is_row_by_row or dataclasses.replace(softmax, body=body) != plain:
         return Declined("the two GEMMs have more than a plain softmax between them", scores)
-    queries, keys, values = (compose.expand(x, tensor.shape[:-2] + x.shape[-2:]) for x in operands)
-    epilogue = rewrite(pv.body, {accumulator(0): select(is_masked_row, 0, accumulator(0))}.get)
-    attention = Attention(epilogue, queries, _unrepeated(keys), _unrepeated(values), qk.body, zeroes_nan)
-    return compose.make(attention, tensor.shape, tensor.dtype)
+
+    batch = max(tensor.shape[:-2], scores.shape[:-2], key=len)  # the one that keeps samples and heads apart
+    queries, keys, values = (
+        with_batch(compose.expand(x, gemm.shape[:-2] + x.shape[-2:]), batch)
+        for x, gemm in zip(operands, (scores, scores, tensor), strict=True)
+    )
+    output = select(at_batch(is_masked_row, probs.shape, batch), 0, accumulator(0))
+    epilogue = rewrite(at_batch(pv.body, tensor.shape, batch), {accumulator(0): output}.get)
+    score = at_batch(qk.body, scores.shape, batch)
+    attention = Attention(epilogue, queries, _unrepeated(keys), _unrepeated(values), score, zeroes_nan)
+    return with_batch(compose.make(attention, batch + tensor.shape[-2:], tensor.dtype), tensor.shape[:-2])
 
 
-def _scores_of(probs: Tensor) -> Tensor | None:
-    """The GEMM whose result a normalisation reduces, perhaps through a view."""
-    assert isinstance(probs.op, Normalize)
-    reduced = (compose.peel_view(node.value)[0] for node in walk(probs.op.reductions[0].term) if node.is_load)
-    return next((source for source in reduced if isinstance(source.op, MatMul)), None)
+def _logits_of(softmax: Normalize) -> Tensor | None:
+    """The GEMM, or the view of one, that a normalisation reduces."""
+    reduced = (node.value for node in walk(softmax.reductions[0].term) if node.is_load)
+    return next((source for source in reduced if isinstance(compose.peel_view(source)[0].op, MatMul)), None)
 
 
 def _without_row_guard(prob: Scalar, key: Extent) -> tuple[Scalar, Scalar]:

@@ -17,7 +17,7 @@ MOST_READS = 2  # of one row for each element; the norm's own epilogue is repeat
 
 def normalize_in_reader(tensor: Tensor, context: RewriteContext) -> Tensor | None:
     op = tensor.op
-    if not isinstance(op, Map | View) or not tensor.rank or (isinstance(op, View) and _is_strided(op, tensor.shape)):
+    if not isinstance(op, Map | View) or not tensor.rank or (isinstance(op, View) and is_strided(op, tensor.shape)):
         return None
     body = op.body if isinstance(op, Map) else op.source[op.index]
     column = axes(tensor.shape)[-1]
@@ -45,6 +45,6 @@ def normalize_in_reader(tensor: Tensor, context: RewriteContext) -> Tensor | Non
     return None
 
 
-def _is_strided(op: View[Tensor], shape: Shape) -> bool:
+def is_strided(op: View[Tensor], shape: Shape) -> bool:
     """Whether strides can express the view, so that it costs nothing."""
     return affine(dot(op.index, dense_strides(op.source.shape)), axes(shape)) is not None
