@@ -9,6 +9,7 @@ from support.models import agrees, kinds, model, noise, weights
 from support.tactics import each_tactic
 
 from camshaft import InputError
+from camshaft.autotune.tuner import Tuner
 
 SAFE_SOFTMAX = "s = Softmax(scores) n = IsNaN(s) p = Where(n, zero, s)"  # PyTorch's, for rows that are all masked
 
@@ -128,3 +129,14 @@ def test_a_softmax_across_the_heads_is_no_attention():
     body = "a = MatMul(q, k) t = Transpose<perm=[1,0,2,3]>(a) s = Softmax(t) p = Reshape(s, same) y = MatMul(p, v)"
     feed = {"q": noise(2, 2, 5, 8), "k": noise(2, 2, 8, 5), "v": noise(2, 2, 5, 8)}
     assert "Attention" not in kinds(agrees(model(body, feed, same=[2, 2, 5, 5]), feed))
+
+
+def test_constant_indices_are_stored_along_the_keys(device, monkeypatch):
+    seen, tune = [], Tuner.choose
+    monkeypatch.setattr(Tuner, "choose", lambda tuner, layers, *more: seen.extend(layers) or tune(tuner, layers, *more))
+    body = """a = MatMul(q, k) g = GatherElements<axis=2>(terms, buckets) t = Transpose<perm=[0,2,1]>(g)
+        s = Add(a, t) p = Softmax(s) y = MatMul(p, v)"""
+    feed = {"q": noise(1, 11, 8), "k": noise(1, 8, 19), "v": noise(1, 19, 8), "terms": noise(1, 19, 5)}
+    agrees(model(body, feed, buckets=np.arange(19 * 11).reshape(1, 19, 11) % 5), feed, device=device)
+    ((table,),) = ([x for x in placed.layer.operands if x.is_constant] for placed in seen)
+    assert (table.dtype, table.shape[1:], table.strides[1:]) == (np.int32, (19, 11), (1, 19))

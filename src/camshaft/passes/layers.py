@@ -7,12 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from camshaft.ir import extents
 from camshaft.ir.extents import Shape, divisor
-from camshaft.ir.indexing import dense_strides
+from camshaft.ir.indexing import axes, dense_strides
 from camshaft.ir.layer import SMALL_SUM_BITS, Layer, Operand
-from camshaft.ir.primitives import Compute, Conv, View, map_sources, whole_sources
+from camshaft.ir.primitives import Attention, Compute, Conv, View, map_sources, whole_sources
 from camshaft.ir.quantized import before_fp8_store
-from camshaft.ir.scalars import FLOAT8, INT8
+from camshaft.ir.scalars import FLOAT8, INT8, variables, walk
 from camshaft.ir.tensor import Graph, Tensor
 from camshaft.passes.exactness import round_products
 from camshaft.passes.places import Layout, Place
@@ -82,9 +83,7 @@ def _has_small_sums(step: Tensor) -> bool:
 
 def _operand(slot: int, tensor: Tensor, step: Tensor, layout: Layout) -> Operand:
     if tensor.array is not None:
-        order = None
-        if tensor.rank == step.rank and tensor not in whole_sources(step.op):  # read along with the result
-            order = sorted(range(step.rank), key=lambda dimension: layout.places[step].strides[dimension] == 1)
+        order = None if tensor in whole_sources(step.op) else _order_of_table(tensor, step, layout)
         is_weights = tensor is getattr(step.op, "weights", None)
         dtype = layout.weight_types.get(step, tensor.dtype) if is_weights else tensor.dtype
         return Operand(slot, dtype, tensor.shape, dense_strides(tensor.shape, order), is_constant=True)
@@ -92,3 +91,14 @@ def _operand(slot: int, tensor: Tensor, step: Tensor, layout: Layout) -> Operand
     dtype = place.buffer.dtype
     strides = tuple(0 if extent == 1 else stride for extent, stride in zip(tensor.shape, place.strides, strict=True))
     return Operand(slot, dtype, tensor.shape, strides, math.gcd(16, divisor(place.offset) * dtype.itemsize))
+
+
+def _order_of_table(table: Tensor, step: Tensor, layout: Layout) -> list[int] | None:
+    """The memory order in which a constant is read contiguously: along with the result, or along attention's keys."""
+    op = step.op
+    if isinstance(op, Attention) and (reads := [x for x in walk(op.scores) if x.is_load and x.value is table]):
+        key = extents.variables(axes((*step.shape[:-1], op.keys.shape[-1]))[-1])
+        return sorted(range(table.rank), key=lambda dimension: bool(key & variables(reads[0].args[dimension])))
+    if table.rank != step.rank:
+        return None
+    return sorted(range(step.rank), key=lambda dimension: layout.places[step].strides[dimension] == 1)
