@@ -43,6 +43,24 @@ def test_a_rotary_embedding_joins_the_norm_of_its_head(device):
     assert kinds(agrees(proto, {"x": noise(2, 7, 3, 24)}, device=device)) == ["Normalize"]
 
 
+@pytest.mark.parametrize("norm", ["n = Identity(x)", "n = LayerNormalization(x, gain)"])
+def test_a_rotary_embedding_of_neighbouring_pairs_is_one_layer(norm, device):
+    body = f"""{norm} a = Slice(n, zero, end, last, two) b = Slice(n, one, end, last, two) m = Neg(b)
+        u = Unsqueeze(m, last) v = Unsqueeze(a, last) p = Concat<axis=-1>(u, v) r = Reshape(p, line)
+        c = Mul(n, cos) s = Mul(r, sin) y = Add(c, s)"""
+    numbers = {"zero": [0], "one": [1], "two": [2], "end": [24], "last": [-1], "line": [0, 0, 24]}
+    proto = model(body, {"x": ["N", 7, 24]}, gain=noise(24), cos=noise(7, 24), sin=noise(7, 24, seed=1), **numbers)
+    assert len(kinds(agrees(proto, {"x": noise(2, 7, 24)}, device=device))) == 1
+
+
+def test_two_streams_of_tokens_read_one_attention_in_place(device):
+    body = """a = MatMul(q, k) p = Softmax(a) m = MatMul(p, v) t = Transpose<perm=[0,2,1,3]>(m) l = Reshape(t, line)
+        text, image = Split<axis=1>(l, lengths) y = MatMul(text, w) z = MatMul(image, u)"""
+    feed = {"q": noise(2, 3, 11, 8), "k": noise(2, 3, 8, 11), "v": noise(2, 3, 11, 8, seed=1)}
+    proto = model(body, feed, "y, z", line=[0, 0, 24], lengths=[4, 7], w=weights(24, 5), u=weights(24, 6))
+    assert kinds(agrees(proto, feed, device=device)) == ["Attention", "MatMul", "MatMul"]
+
+
 @pytest.mark.parametrize(("order", "layers"), [("0,1,3,2,4,5", 2), ("0,1,3,2,5,4", 3)])
 def test_a_partition_into_windows_joins_the_norm_unless_it_breaks_up_its_rows(order, layers, device):
     body = f"""n = LayerNormalization(x, gain) s = Reshape(n, split) t = Transpose<perm=[{order}]>(s)

@@ -6,7 +6,7 @@ from camshaft.ir import scalars
 from camshaft.ir.extents import Atom, Axis, Extent, Shape, as_atom, evaluate, substitute, variables
 from camshaft.ir.indexing import axes, concrete, dense_strides, dot
 from camshaft.ir.linear import Linear
-from camshaft.ir.primitives import Concat, Conv, Map, MatMul, Normalize, Recurrent, Reduce, View, loads
+from camshaft.ir.primitives import Attention, Concat, Conv, Map, MatMul, Normalize, Recurrent, Reduce, View, loads
 from camshaft.ir.scalars import Scalar
 from camshaft.ir.tensor import Tensor
 
@@ -36,8 +36,8 @@ def preferred_orders(tensors: Sequence[Tensor], opt_sizes: Mapping[int, int]) ->
         is_free = isinstance(op, View | Concat | Map | Reduce | Normalize) and tensor not in row_major
         if isinstance(op, Conv) or (is_free and tensor in convolved):
             order = channels_last(tensor.rank)
-        elif isinstance(op, Recurrent):
-            order = (0, 2, 1, 3)  # the directions side by side, as the next layer reads them
+        elif isinstance(op, Recurrent | Attention) and tensor.rank == 4:
+            order = (0, 2, 1, 3)  # the directions or the heads side by side, as the next layer reads them
         elif is_free and isinstance(op, Concat):
             order = orders[max(op.parts, key=lambda part: (bool(part.inputs), evaluate(part.size, opt_sizes)))]
         elif is_free:

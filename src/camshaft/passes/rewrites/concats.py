@@ -48,11 +48,21 @@ def join_slices(tensor: Tensor, context: RewriteContext) -> Tensor | None:
     if not isinstance(op, Concat):
         return None
     parts: list[Tensor] = []
-    for source, group in itertools.groupby(op.parts, lambda part: (found := _slice_in(part)) and found.source):
+    sliced = {part: _reshaped_first(part) for part in op.parts}
+    for source, group in itertools.groupby(op.parts, lambda part: (found := _slice_in(sliced[part])) and found.source):
         run = list(group)
-        joined = _joined(run, op.axis) if source and len(run) > 1 else None
+        joined = _joined([sliced[part] for part in run], op.axis) if source and len(run) > 1 else None
         parts += [joined] if joined else run
     return compose.concat(parts, op.axis) if len(parts) < len(op.parts) else None
+
+
+def _reshaped_first(part: Tensor) -> Tensor:
+    """A view of a unary function as that function of a view. A stack puts such a view around each of its parts."""
+    unary, apply_view = compose.peel_view(part)
+    if unary is part or not (source := compose.unary_source(unary)) or not isinstance(source.op, View):
+        return part
+    viewed = apply_view(source)
+    return compose.generate(part.shape, lambda i: compose.apply_unary(unary, viewed[i]), part.dtype)
 
 
 def _slice_in(part: Tensor) -> View[Tensor] | None:

@@ -19,8 +19,7 @@ def split_merged_heads(tensor: Tensor, context: RewriteContext) -> Tensor | None
     op = tensor.op
     if not isinstance(op, MatMul) or op.weights.rank != 3:
         return None
-    copied = [x for x in (op.x, op.weights) if _needs_copy(x)]
-    for heads in sorted({count for x in copied for count in _head_counts(x)}):
+    for heads in sorted(_head_counts(op.x) | _head_counts(op.weights)):
         batch = (tensor.shape[0] // heads, heads)
         if not any(_needs_copy(with_batch(x, batch)) for x in (op.x, op.weights)):
             x, weights = with_batch(op.x, batch), with_batch(op.weights, batch)
@@ -35,7 +34,8 @@ def _needs_copy(x: Tensor) -> bool:
 
 def _head_counts(x: Tensor) -> set[int]:
     """The numbers by which a view divides its first coordinate."""
-    assert isinstance(x.op, View)
+    if not isinstance(x.op, View):
+        return set()
     merged, atoms = axes(x.shape)[0], set().union(*map(extents.atoms, x.op.index))
     quotients = [atom for atom in atoms if isinstance(atom, Compound) and atom.op == "floordiv"]
     counts = [atom.args[1] for atom in quotients if as_atom(merged) and atom.args[0] == merged]
