@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import inspect
 import os
 import re
@@ -160,6 +161,16 @@ def _descriptor(tensor_map, encoded):
     return descriptor, {(data, tensor_map.block): rest[-rank:]}
 
 
+@contextlib.contextmanager
+def _without_garbage_collection():
+    """A kernel's own thread that freed an old engine would wait for the driver's lock, which its launcher holds."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
 def _launch(code, blocks, parameters):
     """Reads the parameters now, as the driver does, and returns the kernel's work."""
     kernel, places = code.kernel, iter(words(parameters, 1 << 10))
@@ -188,7 +199,7 @@ def _launch(code, blocks, parameters):
         run, grid = (_cooperatively(function.rewrite(), blocks), 1) if is_cooperative else (function.rewrite(), blocks)
         executor = interpreter.GridExecutor(run, function.arg_names, (grid,))
         executor._init_args_hst, executor._restore_args_dev = lambda *given: given, lambda *_: None
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), _without_garbage_collection():
             executor(*arguments)
 
     return work
