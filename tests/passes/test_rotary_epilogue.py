@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.models import agrees, kinds, noise
+from support.models import agrees, assert_close, build, kinds, noise, reference
 from support.rotary_cases import ROTATIONS, attention
 from support.tactics import each_tactic, forcing
 
@@ -73,3 +73,12 @@ def test_verification_compares_the_rotated_heads(any_gpu):
     proto, _ = attention("rotate half")
     feed = {"x": noise(2, 21, 40)}
     assert agrees(proto, feed, device=any_gpu, verify=feed).report.verification.outcome == "passed"
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+def test_a_gemm_in_8_bits_takes_it_too(precision, any_gpu, monkeypatch):
+    proto, (feed,) = attention("rotate half", 32, entry="n = Tanh(x)")
+    for _ in each_tactic(monkeypatch):
+        engine = build(proto, any_gpu, precision=precision, calibration=[feed])
+        assert [(layer.kind, layer.precision) for layer in engine.report.layers[1:-1]] == [("MatMul", precision)]
+        assert_close(engine.run(feed), reference(proto, feed), 0.1)
