@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.family_cases import separable, squeeze_excite
 from support.models import agrees, assert_close, build, kinds, model, noise, reference, weights
-from support.tactics import each_tactic, forcing
+from support.tactics import each_tactic, first_offered, forcing
 
-from camshaft.backends.cuda import back_to_back, gemm_offers, linear_offers
+from camshaft.backends.cuda import back_to_back
 from camshaft.compiler import grouping
 
 IN_FP16 = {"precision": "fp16", "effort": 1, "tolerance": 1e-2}
@@ -24,10 +24,6 @@ def every_group_wins(monkeypatch):
 
 def last_tactics(engine):
     return [layer.tactic.split()[0] for layer in engine.report.layers[-2:]]
-
-
-def first_offered(layer, context):
-    return (linear_offers.offer(layer, context) or gemm_offers.offer(layer, context))[0]
 
 
 def test_squeeze_excite_takes_three_kernels(any_gpu, monkeypatch):

@@ -2,12 +2,15 @@
 
 import numpy as np
 import pytest
+from support import rotary_cases
+from support.family_cases import squeeze_excite
 from support.kernel_cases import CASES
-from support.models import agrees, build, model, noise, weights
-from support.tactics import each_tactic
+from support.models import agrees, build, kinds, model, noise, weights
+from support.tactics import each_tactic, first_offered, forcing
 
 import camshaft
 from camshaft.backends.cuda import index_width, writer
+from camshaft.compiler import grouping
 from camshaft.ir.extents import evaluate
 from camshaft.program.program import LARGEST_INDEX
 
@@ -78,3 +81,15 @@ def test_tactics_agree_in_64_bits(simulated, with_width, monkeypatch, name):
     proto, feeds = CASES[name]
     for _ in each_tactic(monkeypatch):
         agrees(proto, *feeds, device=simulated, precision="fp16")
+
+
+def test_fused_gemms_agree_in_64_bits(simulated, with_width, monkeypatch):
+    with_width(is_64_bit=True)
+    monkeypatch.setattr(grouping, "saving", lambda group, *_: 1)
+    proto, feeds = rotary_cases.attention("class tokens")
+    agrees(proto, *feeds, device=simulated, precision="fp16", tolerance=1e-2)
+    with forcing("", first_offered):
+        engine = agrees(
+            squeeze_excite([1, 8, 5, 4]), {"x": noise(1, 8, 5, 4)}, device=simulated, precision="fp16", effort=1
+        )
+    assert kinds(engine)[-2:] == ["BackToBack", "MatMul"]

@@ -1,5 +1,6 @@
 """Random graphs at random sizes, against ONNX Runtime."""
 
+import functools
 import os
 from unittest import mock
 
@@ -9,9 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.models import agrees, assert_close, build, reference
 from support.random_graphs import ExtremeIntegers, Infinities, MobileBlocks, WholeNumbers, graphs
-from support.tactics import forcing
+from support.tactics import first_offered, forcing
 
-from camshaft.backends import cuda
 from camshaft.compiler import grouping
 
 EXAMPLES = int(os.environ.get("CAMSHAFT_TEST_GRAPHS", "20"))
@@ -32,10 +32,7 @@ def test_random_graphs_on_the_simulated_gpu(simulated, graph):
 @settings(max_examples=EXAMPLES // 3)
 @given(graph=graphs(7, MobileBlocks), rank=st.integers(0, 3))
 def test_random_graphs_with_every_fusion_group(any_gpu, graph, rank):
-    def choose(layer, context):
-        offered = next(filter(None, (family(layer, context) for family in cuda.BACKEND.families)))
-        return offered[min(rank, len(offered) - 1)]
-
+    choose = functools.partial(first_offered, rank=rank)
     with mock.patch.object(grouping, "saving", lambda group, *_: 1), forcing("", choose):
         agrees(graph.proto, *graph.feeds, device=any_gpu, precision="fp16", effort=1, tolerance=2e-2)
 

@@ -6,6 +6,7 @@ from unittest import mock
 
 from camshaft.autotune import tuner
 from camshaft.autotune.shortlist import Shortlist, shortlist
+from camshaft.backends.backend import backend_for
 from camshaft.backends.cpu import winograd_offer
 from camshaft.backends.cuda import transpose
 from camshaft.passes.rewrites import stem
@@ -54,3 +55,10 @@ def forcing(kind, choose):
         return Shortlist([tactic], tactic)
 
     return mock.patch.object(tuner, "shortlist", forced)
+
+
+def first_offered(layer, context, rank=0):
+    """For `forcing`: of the first family that has any, the tactic of this rank or else its last."""
+    families = backend_for(context.target.kind).families
+    offered = next(filter(None, (family(layer, context) for family in families)))
+    return offered[min(rank, len(offered) - 1)]
