@@ -31,16 +31,10 @@ class Rotation:
 
 def rotation_in(tensor: Tensor, opt_sizes: Mapping[int, int]) -> Rotation | None:
     """The rotation that a map is, or a concatenation: of the halves of a head, or of class tokens and the others."""
-    size, here, op = tensor.shape[-1] if tensor.rank else None, axes(tensor.shape), tensor.op
-    if not isinstance(op, Map | Concat) or not isinstance(size, int) or size not in HEAD_SIZES:
+    size, here = tensor.shape[-1] if tensor.rank else None, axes(tensor.shape)
+    if not isinstance(tensor.op, Map | Concat) or not isinstance(size, int) or size not in HEAD_SIZES:
         return None
-    prefix, rest = None, tensor
-    if (
-        isinstance(op, Concat)
-        and (op.axis, len(op.parts)) == (tensor.rank - 2, 2)
-        and at_most(1, op.parts[1].shape[-2])
-    ):
-        prefix, rest = op.parts
+    prefix, rest = _without_prefix(tensor)
     half, maps = size // 2, _maps_of(rest, size)
     gemm = next(filter(is_dense, maps[0].inputs), None) if maps else None
     if not gemm or gemm.dtype != tensor.dtype or gemm.shape[-1] % size != 0:
@@ -63,6 +57,15 @@ def rotation_in(tensor: Tensor, opt_sizes: Mapping[int, int]) -> Rotation | None
         return None
     body = substitute(substitute(body, bind([r], [here[-1] % half])), at)
     return Rotation(gemm, size, columns, body, index, (prefix, *maps) if prefix else maps)
+
+
+def _without_prefix(tensor: Tensor) -> tuple[Tensor | None, Tensor]:
+    """The first tokens, if they are concatenated with the others, and those others."""
+    op = tensor.op
+    if not isinstance(op, Concat) or (op.axis, len(op.parts)) != (tensor.rank - 2, 2):
+        return None, tensor
+    prefix, rest = op.parts
+    return (prefix, rest) if at_most(1, rest.shape[-2]) else (None, tensor)
 
 
 def _maps_of(tensor: Tensor, size: int) -> tuple[Tensor, ...]:
