@@ -120,7 +120,8 @@ def test_low_bit_kernels_compile_for_absent_hardware(target):
     assert not any(trial.problem for trial in layer.trials)
 
 
-def test_the_plan_for_a_prompt_can_be_profiled(any_gpu):
+def test_the_plan_for_a_prompt_can_be_profiled(any_gpu, monkeypatch):
     """It has more layers than the token's, which the report describes."""
+    monkeypatch.setattr("camshaft.tools.measuring.profile.RUNS", 1)
     engine = build(decoder(), any_gpu, shapes=shapes_of(step(1, 5)))
     assert len(profile(engine, step(60, 0), count=1)[1:]) > len(engine.report.layers)

@@ -9,7 +9,7 @@ CONSTANTS = {
     "pads": [0, 0, 1, 1] * 2, "one": np.float32(1), "picks": [1, 0], "flat": [1, 16, 16], "crops": [0, 0, -1, 1] * 2,
 }  # fmt: skip
 SOFTMAXES = "y = Softmax(r) z = Softmax(b)"
-CHAIN = " ".join(f"t{n + 1} = Sin(t{n})" for n in range(200))
+CHAIN = " ".join(f"t{n + 1} = Abs(t{n})" for n in range(200))
 
 
 def missed(body, outputs="y", device="cpu", inputs=None):

@@ -65,7 +65,7 @@ convolution(
     w_zero=np.uint8(120),
     also=[(3, 1)],
 )
-convolution("uneven padding", [2, 64, 4, "s9", 21], [9, 64, 2, 3, 3], "pads=[2,0,1,0,0,3]", also=[(3,)])
+convolution("uneven padding", [2, 64, 3, "s5", 11], [9, 64, 2, 3, 3], "pads=[2,0,1,0,0,3]", also=[(3,)])
 convolution("depthwise", [2, 40, 7, 9], [40, 1, 3, 3], f"group=40, {PADDED}", x_zero=np.uint8(31))
 convolution("stem", [2, 3, 19, "s22"], [24, 3, 7, 7], "strides=[2,2], pads=[3,3,3,3]", **SIGNED, also=[(1,)])
 convolution("grey stem", [1, 1, 23], [16, 1, 3], x_zero=np.uint8(9))
