@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 from support.models import agrees, assert_close, build, kinds, noise, reference
 from support.rotary_cases import ROTATIONS, attention
-from support.tactics import each_tactic, forcing
+from support.tactics import each_tactic, forcing, reference_alone
 
 from camshaft.autotune import tuner
-from camshaft.autotune.shortlist import Shortlist
 from camshaft.backends.cuda import gemm_offers
 from camshaft.compiler import grouping
 
@@ -30,11 +29,7 @@ def test_each_tactic_agrees(head, precision, any_gpu, monkeypatch):
 
 
 def test_the_reference_kernel_agrees(any_gpu, monkeypatch):
-    def loops_alone(placed, families, context, *_):
-        *_, last = filter(None, (family(placed.layer, context) for family in families))
-        return Shortlist([], last[-1])
-
-    monkeypatch.setattr(tuner, "shortlist", loops_alone)
+    monkeypatch.setattr(tuner, "shortlist", reference_alone)
     proto, feeds = attention("rotate half", lengths=(5,))
     assert kinds(agrees(proto, *feeds, device=any_gpu)) == FUSED
 

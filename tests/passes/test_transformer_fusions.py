@@ -3,10 +3,9 @@
 import numpy as np
 import pytest
 from support.models import agrees, kinds, model, noise, weights
-from support.tactics import each_tactic
+from support.tactics import each_tactic, reference_alone
 
 from camshaft.autotune import tuner
-from camshaft.autotune.shortlist import Shortlist
 
 GATES = {
     "halves": "m = MatMul(x, both) h = Add(m, bias) a, b = Split<axis=-1, num_outputs=2>(h)",
@@ -29,10 +28,7 @@ def test_a_gate_is_the_epilogue_of_one_gemm(form, any_gpu, monkeypatch):
 
 
 def test_the_reference_kernel_of_a_gate(any_gpu, monkeypatch):
-    def loops_alone(placed, families, context, *_):
-        return Shortlist([], families[-1](placed.layer, context)[-1])
-
-    monkeypatch.setattr(tuner, "shortlist", loops_alone)
+    monkeypatch.setattr(tuner, "shortlist", reference_alone)
     agrees(*gated("halves"), device=any_gpu, tolerance=4e-3)
 
 

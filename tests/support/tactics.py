@@ -62,3 +62,9 @@ def first_offered(layer, context, rank=0):
     families = backend_for(context.target.kind).families
     offered = next(filter(None, (family(layer, context) for family in families)))
     return offered[min(rank, len(offered) - 1)]
+
+
+def reference_alone(placed, families, context, *_):
+    """In the place of `shortlist`, it leaves each layer only the kernel that checks the others."""
+    *_, last = filter(None, (family(placed.layer, context) for family in families))
+    return Shortlist([], last[-1])

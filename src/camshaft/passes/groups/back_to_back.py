@@ -12,7 +12,7 @@ from camshaft.ir.tensor import Tensor
 from camshaft.passes.groups.group import FusionGroup, GroupContext, as_matrix
 
 WIDEST = 128  # hidden units, all of which one tile holds
-MOST_OUTPUTS = 1 << 21  # beyond which kernels that use TMA do better, even as two
+MOST_OUTPUTS = 1 << 21  # beyond which a launch is little of the time, so the group is not worth compiling
 
 
 def propose_back_to_back(step: Tensor, context: GroupContext, earlier: Sequence[FusionGroup]) -> Iterator[FusionGroup]:

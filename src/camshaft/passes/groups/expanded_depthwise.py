@@ -6,10 +6,10 @@ import numpy as np
 
 from camshaft.ir import compose
 from camshaft.ir.indexing import axes, bind, concrete, is_static, replaced
-from camshaft.ir.primitives import Contraction, Conv, ExpandedDepthwise, View
+from camshaft.ir.primitives import Contraction, Conv, ExpandedDepthwise
 from camshaft.ir.scalars import FLOAT32, substitute
 from camshaft.ir.tensor import Tensor
-from camshaft.passes.groups.group import FusionGroup, GroupContext, as_matrix
+from camshaft.passes.groups.group import FusionGroup, GroupContext, as_matrix, index_in
 
 FEWEST_CHANNELS = 32  # two of the widest vectors
 LARGEST_FILTER = 7  # its rows are unrolled
@@ -25,10 +25,8 @@ def propose_expanded_depthwise(
     wide, member = second.x, context.private_writer(second.x)
     if not member or not isinstance(first := member.op, Contraction) or not _is_plain(first, context):
         return
-    is_view = isinstance(wide.op, View) and wide.op.source is member
-    index = wide.op.index if isinstance(wide.op, View) and is_view else axes(wide.shape)
-    found = as_matrix(member)
-    if not found or not (is_view or wide is member) or context.layout.places[step].strides[1] != 1:
+    found, index = as_matrix(member), index_in(member, wide)
+    if not found or not index or context.layout.places[step].strides[1] != 1:
         return
     matrix, channel_axis = found
     narrow_shape = replaced(wide.shape, 1, len(matrix))

@@ -9,7 +9,8 @@ from typing import TypeAlias
 import numpy as np
 
 from camshaft.ir.extents import Extent, Shape, evaluate
-from camshaft.ir.primitives import Contraction, Conv, Input, MatMul
+from camshaft.ir.indexing import axes
+from camshaft.ir.primitives import Contraction, Conv, Input, MatMul, View
 from camshaft.ir.scalars import HALF_TYPES, DType
 from camshaft.ir.tensor import Tensor
 from camshaft.passes.places import Buffer, Layout
@@ -76,6 +77,13 @@ class GroupContext:
         places = self.layout.places
         inner = {places[member].buffer for member in group.members[:-1]}
         return any(places[source].buffer in inner for source in group.step.inputs if source in places)
+
+
+def index_in(member: Tensor, x: Tensor) -> Shape | None:
+    """Where each element of `x` lies in the member's result, if it is that result or a view of it."""
+    if x is member:
+        return axes(x.shape)
+    return x.op.index if isinstance(x.op, View) and x.op.source is member else None
 
 
 def as_matrix(step: Tensor) -> tuple[np.ndarray, int] | None:

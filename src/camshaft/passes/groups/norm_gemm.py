@@ -16,10 +16,10 @@ from camshaft.ir import compose, extents
 from camshaft.ir.evaluation import evaluate_scalar
 from camshaft.ir.extents import Extent
 from camshaft.ir.indexing import axes, bind
-from camshaft.ir.primitives import MatMul, Normalize, View, expressions, loads, map_expressions
+from camshaft.ir.primitives import MatMul, Normalize, expressions, loads, map_expressions
 from camshaft.ir.scalars import FLOAT32, ROUNDINGS, Scalar, accumulator, apply, literal, rewrite, substitute, walk
 from camshaft.ir.tensor import Tensor
-from camshaft.passes.groups.group import FusionGroup, GroupContext
+from camshaft.passes.groups.group import FusionGroup, GroupContext, index_in
 
 ONE, ZERO = literal(1, FLOAT32), literal(0, FLOAT32)
 MOST_TERMS = 8
@@ -58,8 +58,7 @@ def propose_norm_gemm(step: Tensor, context: GroupContext, earlier: Sequence[Fus
 
 def _seen_by_gemm(member: Tensor, x: Tensor) -> Normalize | None:
     """The norm at the coordinates of the GEMM's input, if the rows of the two are the same."""
-    norm, here = member.op, axes(x.shape)
-    index = here if x is member else x.op.index if isinstance(x.op, View) and x.op.source is member else None
+    norm, here, index = member.op, axes(x.shape), index_in(member, x)
     if not isinstance(norm, Normalize) or not index or norm.over != (member.rank - 1,):
         return None
     crosses_rows = any(extents.variables(here[-1]) & extents.variables(each) for each in index[:-1])

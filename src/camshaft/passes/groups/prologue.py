@@ -9,14 +9,14 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from camshaft.ir import compose, extents
+from camshaft.ir import compose
 from camshaft.ir.extents import Atom, Shape, as_atom, slope
 from camshaft.ir.indexing import axes, bind, concrete, dot, replaced
 from camshaft.ir.linear import Linear
-from camshaft.ir.primitives import Contraction, Conv, Map, View
+from camshaft.ir.primitives import Contraction, Conv, Map
 from camshaft.ir.scalars import FLOAT32, Scalar, accumulator, literal, rewrite, substitute, walk
 from camshaft.ir.tensor import Tensor
-from camshaft.passes.groups.group import FusionGroup, GroupContext, as_matrix
+from camshaft.passes.groups.group import FusionGroup, GroupContext, as_matrix, index_in
 
 WIDEST = 256  # columns; a wider GEMM would repeat the prologue for each of its tiles
 FEWEST_ROWS = 16  # of an MMA
@@ -32,15 +32,11 @@ def propose_prologue(step: Tensor, context: GroupContext, earlier: Sequence[Fusi
     (k,), n = axes(window, "r"), matrix.shape[1]
     if not (along := as_atom(k)) or not 1 < n <= WIDEST or context.hint(step.size) < FEWEST_ROWS * n:
         return
-    index = replaced(here, channel_axis, k)
-    if isinstance(view := op.x.op, View) and view.source is member:
-        index = tuple(extents.substitute(each, bind(axes(op.x.shape), index)) for each in view.index)
-    elif op.x is not member:
-        return
-    element = _element(member)
-    if not element or element.dtype != FLOAT32:
+    element, index = _element(member), index_in(member, op.x)
+    if not index or not element or element.dtype != FLOAT32:
         return
     x = substitute(element, bind(axes(member.shape), index))
+    x = substitute(x, bind(axes(op.x.shape), replaced(here, channel_axis, k)))
     if _runs_along(x, along, context):
         linear = Linear(op.body, x, (), window, compose.constant(matrix, dtype), (here[channel_axis],))
         yield context.group([member, step], Tensor(linear, step.shape, step.dtype))
