@@ -25,6 +25,16 @@ settings.load_profile("quick")
 providers._get_local_constants = providers.Constants
 
 
+def pytest_itemcollected(item):
+    """Marks the tests that take a GPU, real or simulated, so that `-m` can choose them."""
+    chosen = item.callspec.params if hasattr(item, "callspec") else {}
+    fixtures = {*item.fixturenames, *(chosen.get(name) for name in ("device", "any_gpu", "hardware", "where"))}
+    if "gpu" in fixtures:
+        item.add_marker("gpu")
+    if fixtures & {"simulated", "fake_driver"}:
+        item.add_marker("simulated_gpu")
+
+
 @pytest.fixture(autouse=True)
 def reports_without_a_clock(monkeypatch):
     """Notes and verdicts must not depend on how busy the machine is, or on the speed of Triton's interpreter."""
@@ -57,7 +67,7 @@ def multiprocessors():
 
 
 @pytest.fixture
-def fake_driver(monkeypatch, multiprocessors):
+def fake_driver(monkeypatch, multiprocessors, tmp_path_factory):
     """Makes the device `cuda` mean a stand-in for the driver, with Triton's interpreter behind it."""
     needs_triton()
     from support import simulated_gpu
@@ -69,6 +79,7 @@ def fake_driver(monkeypatch, multiprocessors):
         return (simulated_gpu.compile_in_process if on_gpu else compile_all)(jobs)
 
     monkeypatch.setattr(WORKERS, "compile", compile_each)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path_factory.mktemp("temp")))  # each GPU leaves a lock file there
     yield (fake := simulated_gpu.install(monkeypatch, units=multiprocessors))
     assert not fake.failures, fake.failures[0]
 
