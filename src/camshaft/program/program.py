@@ -47,11 +47,11 @@ class TensorMap:
 
 @dataclass(frozen=True)
 class Kernel:
-    """A compiled kernel. Its arguments are the operands, the status word, the code to write there on a bad index,
+    """A compiled kernel. Its arguments are the operands, the status word, the mark to write there on a bad index,
     and the symbolic dimensions that `sizes` lists.
 
-    On a CPU, each thread has a workspace. On a GPU a task is a block, and the launch's workspace and
-    counters follow the operands.
+    On a CPU, each thread has a workspace. On a GPU a task is a block, the launch's workspace and
+    counters follow the operands, and an odd mark lets the kernel take its tiles backwards.
     """
 
     binary: bytes

@@ -40,9 +40,9 @@ class Schedule(ABC):
 
     def check(self) -> None:
         status = ctypes.c_int64.from_address(self.context.bad_index)
-        code, status.value = status.value, 0
-        if code:
-            layer = self.calls[code - 1].name
+        mark, status.value = status.value, 0
+        if mark:
+            layer = self.calls[mark // 2 - 1].name
             raise InputError(f"an index is out of range in {layer}; check the inputs that it comes from")
 
 

@@ -67,7 +67,7 @@ class PointerGemmGenerator:
         self.tactic, self.gemm, self.code = tactic, gemm, code
         m_tiles, n_tiles = ceil_divide(gemm.m, tactic.block_m), ceil_divide(gemm.n, tactic.block_n)
         self.tiles = gemm.batch * m_tiles * n_tiles * copies
-        self.pid = code.program_id(self.tiles * tactic.split_k)
+        self.pid = code.tile_number(self.tiles * tactic.split_k)
         if gemm.taps > 1:  # the phases of a transposed convolution read the same input, so they run together
             grid = (m_tiles, gemm.batch, n_tiles, copies, tactic.split_k)
             m_tile, self.batch, n_tile, self.copy, self.split = code.coordinates(self.pid, grid)

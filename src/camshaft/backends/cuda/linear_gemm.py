@@ -34,7 +34,7 @@ class LinearGemm(TensorCoreTactic, LinearTactic):
     def generate(self, layer: Layer, target: Target) -> Code:
         code, problem = CudaWriter(layer, target), LinearProblem(layer)
         n_tiles, m_tiles = ColumnTile.count(problem, self.block_n), ceil_divide(problem.space.m, self.block_m)
-        number, m_tile = code.coordinates(code.program_id(n_tiles * m_tiles), (n_tiles, m_tiles))
+        number, m_tile = code.coordinates(code.tile_number(n_tiles * m_tiles), (n_tiles, m_tiles))
         tile = ColumnTile(code, problem, self.block_n, number)
         rows = code.arange(m_tile * self.block_m, self.block_m, problem.space.m, COLUMN)
         code.pdl_wait()

@@ -55,7 +55,7 @@ class Pointwise(LoopTactic):
         grid = ceil_divide(product(strip_counts), vectors)
         shape, orientation = ((vectors, self.vector), COLUMN) if self.vector > 1 else ((vectors,), FLAT)
 
-        flat = code.arange(code.program_id(grid) * vectors, vectors, product(strip_counts), orientation)
+        flat = code.arange(code.tile_number(grid) * vectors, vectors, product(strip_counts), orientation)
         strips = unflatten(flat, strip_counts)
         positions = list(map(strip_positions, strips, strip_lengths, extents))
         if self.vector > 1:
@@ -109,7 +109,7 @@ class RowReduction(LoopTactic):
         code, nest = CudaWriter(layer, target), loop_nest_of(layer)
         row_count, length = trip_count(nest.outer), trip_count(nest.inner)
         grid, shape = ceil_divide(row_count, self.block_m), (self.block_m, self.block_n)
-        rows = code.arange(code.program_id(grid) * self.block_m, self.block_m, row_count, COLUMN)
+        rows = code.arange(code.tile_number(grid) * self.block_m, self.block_m, row_count, COLUMN)
         # A row that fits one tile has the same columns in every pass, so the passes share their loads.
         fits = at_most(length, self.block_n)
         whole_row = code.arange(0, self.block_n, length, ROW, masked=length != self.block_n) if fits else None
@@ -189,7 +189,7 @@ def _row_reductions(nest: LoopNest, rows: int, length: int, context: TacticConte
     block_n = block_n if fits_registers else min(block_n, 2048)
     rows_per_sm = next_power_of_two(rows // context.target.units)
     tactics = []
-    for per_thread, wanted_warps in (16, 4), (8, 1), (8, 4), (32, 4):
+    for per_thread, wanted_warps in (16, 4), (8, 1), (8, 4), (32, 4), (32, 1):
         block_m = max(min(per_thread * 32 * wanted_warps // block_n, rows_per_sm), 1)
         num_warps = min(max(block_m * block_n // (32 * per_thread), 1), 16)
         tactics.append(RowReduction(block_m, block_n, num_warps))

@@ -41,7 +41,7 @@ class _Generator:
         self.math, m = Math.of(op.weights.dtype, code.target), product(self.result.shape[:-1])
         _, self.hidden, width = op.weights.shape
         self.grid, self.parts = ceil_divide(m, tactic.block_m), head_parts(width, split=True)
-        self.rows = code.arange(code.program_id(self.grid) * tactic.block_m, tactic.block_m, m, COLUMN)
+        self.rows = code.arange(code.tile_number(self.grid) * tactic.block_m, tactic.block_m, m, COLUMN)
         self.row = unflatten(self.rows, self.result.shape[:-1])
         # The two matrices are loaded as attention loads its keys and its values.
         transposed = dataclasses.replace(

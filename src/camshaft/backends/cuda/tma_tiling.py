@@ -23,7 +23,7 @@ from camshaft.backends.cuda.tensor_maps import (
 from camshaft.backends.cuda.tile import COLUMN, ROW
 from camshaft.backends.cuda.writer import CudaWriter
 from camshaft.backends.gemm_problem import GemmProblem, as_gemm
-from camshaft.ir.extents import Extent, Shape, ceil_divide
+from camshaft.ir.extents import Extent, Shape, ceil_divide, product
 from camshaft.ir.indexing import concrete, unflatten
 from camshaft.ir.layer import Layer, Operand
 from camshaft.ir.scalars import FLOAT8, HALF_TYPES, INT32, TRUE, DType, select
@@ -93,7 +93,7 @@ class TmaTiling:
 
     def place(self, tile: Extent) -> tuple[Shape, Extent, Extent]:
         """A tile's first row, its batch entry and its first column."""
-        *box, batch, n_tile = self._code.coordinates(tile, self.counts)
+        *box, batch, n_tile = self._code.coordinates(self._code.serpentine(tile, product(self.counts)), self.counts)
         return tuple(at * size for at, size in zip(box, self._box_m, strict=True)), batch, n_tile * self._block_n
 
     def ordered(self, per_dimension: Sequence[T]) -> tuple[T, ...]:

@@ -36,7 +36,7 @@ class TiledTranspose(LoopTactic):
             ceil_divide(trip_count(inner), self.block_n),
             ceil_divide(across.extent, self.block_m),
         )
-        sample, n_tile, m_tile = code.coordinates(code.program_id(product(counts)), counts)
+        sample, n_tile, m_tile = code.coordinates(code.tile_number(product(counts)), counts)
         rows = code.arange(m_tile * self.block_m, self.block_m, across.extent, COLUMN)
         columns = code.arange(n_tile * self.block_n, self.block_n, trip_count(inner), ROW)
         point = delinearize(sample, outer) | delinearize(rows, [across]) | delinearize(columns, inner)

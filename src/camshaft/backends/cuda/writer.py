@@ -13,7 +13,7 @@ from camshaft.backends.cuda.indexing import PROGRAM_ID, IndexWriter
 from camshaft.backends.cuda.tile import PointerTile, Tile, TileShape, elementwise, where
 from camshaft.backends.tactic import Code
 from camshaft.ir import scalars
-from camshaft.ir.extents import Atom, Extent, at_most, minimum, product, variables
+from camshaft.ir.extents import Atom, Extent, at_most, bounds, minimum, product, variables
 from camshaft.ir.extremes import upper_bound
 from camshaft.ir.functions import PREDICATES
 from camshaft.ir.layer import DeviceSizes, Layer, Operand
@@ -30,6 +30,7 @@ STATUS = PointerTile("status", INT32)
 MARK = Tile("mark", INT32)
 
 CACHE_LINE_BYTES = 128
+L2_BYTES_PER_SM = 1 << 17  # about what a layer can count on
 BYPASS_L1 = 'cache_modifier=".cg"'  # an option of loads and stores, for data that thread blocks exchange
 
 
@@ -46,6 +47,21 @@ class CudaWriter(IndexWriter):
         self._guard = TRUE
         self._int8_mma_types: str | None = None
         self._features = Feature.FP8 if any(x.dtype == FLOAT8 for x in layer.operands) else Feature.NONE
+
+    def serpentine(self, number: Extent, count: Extent) -> Extent:
+        """Which of `count` tiles is taken in place `number`. If the layer outgrows L2, an odd mark reverses the order.
+
+        The host gives neighbouring layers opposite orders, so that each starts on what the one before left in L2.
+        """
+        streamed = sum(bounds(x.distinct)[1] * x.dtype.itemsize for x in self.layer.operands if not x.is_constant)
+        if self.layer.device_sizes or streamed <= L2_BYTES_PER_SM * self.target.units:
+            return number
+        backwards = self.index(count - 1 - number)
+        return self.position(where(Tile(f"{MARK} % 2 == 1", BOOL), backwards, self.index(number)), count)
+
+    def tile_number(self, grid: Extent) -> Extent:
+        """The tile of this thread block, in a grid that has one block for each."""
+        return self.serpentine(self.program_id(grid), grid)
 
     def value(
         self,

@@ -91,6 +91,10 @@ class OverlappedGenerator:
         """The grid of what the blocks take in turn."""
         return self.counts
 
+    def _share(self, number: Extent) -> list[Extent]:
+        """The coordinates of the share that is taken in this place."""
+        return self.code.coordinates(self.code.serpentine(number, product(self._shares)), self._shares)
+
     @contextlib.contextmanager
     def _each_tile(self) -> Iterator[QueryTile]:
         """A loop over this block's tiles."""
@@ -98,7 +102,7 @@ class OverlappedGenerator:
         first, count = code.own_tiles(product(self.counts), blocks)
         code.pdl_wait()
         with code.loop(count) as number:
-            *head, query_block = code.coordinates(first + number * blocks, self.counts)
+            *head, query_block = self._share(first + number * blocks)
             keys = KeySpan(0, self.key_blocks)
             yield QueryTile(number, tuple(head), query_block * self.block_m, keys, number * self.key_blocks)
 

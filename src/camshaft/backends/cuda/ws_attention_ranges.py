@@ -42,7 +42,7 @@ class _Generator(OverlappedGenerator):
         iterations = code.variable(full((), 0, INT32), "iterations")
         code.pdl_wait()
         with code.loop(2 * count) as number:
-            *head, pair = code.coordinates(first + number // 2 * blocks, self._shares)
+            *head, pair = self._share(first + number // 2 * blocks)
             query_block = code.position(code.index(last - pair + number % 2 * (2 * pair - last)), last + 1)
             keys = self._visible_keys(head, first_row := query_block * self.block_m)
             yield QueryTile(number, tuple(head), first_row, keys, code.position(iterations, LARGEST_SIZE))

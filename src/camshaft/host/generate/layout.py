@@ -97,7 +97,7 @@ class HostLayout:
         return self._symbol_indices[_identity(content, on_gpu)]
 
     def index_code(self, layer: str) -> int:
-        """What the layer writes to the status word on a bad index: its place in `layer_names`, plus 1."""
+        """The number by which a bad index is traced to the layer: its place in `layer_names`, plus 1."""
         return self._index_codes[layer]
 
     def new_buffers(self, context: Context, release: Release, count: int = 1) -> GrowingBuffer:

@@ -74,7 +74,7 @@ class CallSite:
     workspace: Value  # an address, on a GPU
     elements: Value
     work: Value
-    code: int  # what it writes to the status word on a bad index
+    code: int  # from 1, by which a bad index is traced to it
     after: Sequence[int]  # the calls that must have ended
 
 
@@ -95,17 +95,17 @@ class CallBlock:
             rest.extend(words)
             return plus(self.start, 8 * (len(sites) * NativeCall.WORDS + len(rest) - len(words)))
 
-        waits = _direct_dependencies(sites) if self.on_gpu else []
+        waits, marks = _direct_dependencies(sites) if self.on_gpu else [], _marks(sites)
         for number, (site, counters) in enumerate(zip(sites, counter_offsets([s.kernel for s in sites]), strict=False)):
             kernel = site.kernel
             fields = {"function": site.function, "tasks": self.evaluate(kernel.tasks), "elements": site.elements}
             sizes = [self.evaluate(SymbolicDim(size).value) for size in kernel.sizes]
             if not self.on_gpu:
-                arguments = [*site.pointers, self.status, site.code, *sizes]
+                arguments = [*site.pointers, self.status, marks[number], *sizes]
                 fields |= {"work": site.work, "scratch": self.evaluate(kernel.workspace)}
             else:
                 own_counters = plus(self.counters, self.evaluate(counters))
-                arguments, maps = [*site.pointers, site.workspace, own_counters, self.status, site.code, *sizes], []
+                arguments, maps = [*site.pointers, site.workspace, own_counters, self.status, marks[number], *sizes], []
                 for each in kernel.maps:
                     maps += self._tensor_map(each, len(arguments), site.pointers[each.slot])
                     arguments += [0, *map(self.evaluate, each.shape + each.strides)]
@@ -137,6 +137,14 @@ class CallBlock:
             box=_in_pairs([length * step for length, step in zip(each.box or each.block, steps, strict=True)][::-1]),
             steps=_in_pairs(steps[::-1]),
         )
+
+
+def _marks(sites: Sequence[CallSite]) -> list[int]:
+    """Twice each call's code, plus 1 if it is to take its tiles backwards, against the last call that it follows."""
+    marks = list[int]()
+    for site in sites:
+        marks.append(2 * site.code + (not site.after or marks[max(site.after)] % 2 == 0))
+    return marks
 
 
 def _in_pairs(numbers: Sequence[int]) -> list[int]:

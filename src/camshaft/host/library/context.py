@@ -95,7 +95,7 @@ class Context(Record):
     buffers = RecordPointer(GrowingBuffer)
     arena = Inline(GrowingBuffer)  # on the host
     calls = Inline(GrowingBuffer)
-    bad_index = Field()  # the address of the word to which a kernel writes its code
+    bad_index = Field()  # the address of the word to which a kernel writes its mark
     memory_limit = Field()  # the most bytes of one buffer on the host, or 0
 
     pool = Field()
