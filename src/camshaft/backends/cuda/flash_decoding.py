@@ -4,7 +4,8 @@ import functools
 from dataclasses import dataclass
 
 from camshaft.backends.cuda.attention import AttentionGenerator, FlashAttention
-from camshaft.backends.cuda.online_softmax import LOG2_E, MINUS_INFINITY, OnlineSoftmax, plain_scale
+from camshaft.backends.cuda.online_softmax import MINUS_INFINITY, OnlineSoftmax, plain_scale
+from camshaft.backends.cuda.operations import LOG2_E
 from camshaft.backends.cuda.tensor_cores import Math
 from camshaft.backends.cuda.tile import (
     COLUMN,

@@ -1,9 +1,9 @@
 """The online softmax of FlashAttention, which takes a row of scores a block at a time."""
 
-import math
 from collections.abc import Sequence
 
 from camshaft.backends.cuda.attention_operands import KeyValueLoader
+from camshaft.backends.cuda.operations import LOG2_E
 from camshaft.backends.cuda.tile import Tile, elementwise, full, where, zeros
 from camshaft.backends.cuda.writer import CudaWriter
 from camshaft.backends.reads import Coordinates, with_reads
@@ -12,7 +12,6 @@ from camshaft.ir.extents import Extent, at_most
 from camshaft.ir.primitives import LOWEST_ROW_MAX
 from camshaft.ir.scalars import BOOL, FLOAT32, Scalar
 
-LOG2_E = math.log2(math.e)
 MINUS_INFINITY = 'float("-inf")'
 
 

@@ -7,6 +7,7 @@ from camshaft.backends.cuda.tile import Tile, elementwise, full, type_name
 from camshaft.ir.functions import EXPONENT_BITS, FP8_ROUNDER, LEAST_NORMAL_FP8, PREDICATES, ROUNDER
 from camshaft.ir.scalars import BOOL, FLOAT32, INT8_TYPES, INT32, UINT8, DType
 
+LOG2_E = math.log2(math.e)
 _OPERATORS = {
     "add": "+", "sub": "-", "mul": "*", "div": "/",
     "lt": "<", "le": "<=", "eq": "==", "and": "&", "or": "|", "xor": "^",
@@ -45,14 +46,10 @@ _FLOATS = {
     "erf": "tl.erf({0})",
 }
 _EXACT = _FLOATS | {"exp": "tl.exp({0})", "sqrt": "tl.sqrt_rn({0})", "div": "tl.div_rn({0}, {1})"}
-# Errors of up to 5e-5 are lost in a result that is stored in 16 bits, and these take a quarter of the instructions.
-_TANH = 'tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [{}], tl.float32, True, 1)'
-_SQUARE = "tl.minimum({0} * {0}, 16.0)"
-_APPROXIMATE = _FLOATS | {
-    "exp": "tl.exp({0})",
+_APPROXIMATE = _FLOATS | {  # for a result that is stored in 16 bits, where their errors are lost
+    "exp": f"tl.exp2({{0}} * {LOG2_E})",  # which spends nothing on subnormal results
     "sqrt": "tl.sqrt({0})",
-    "tanh": _TANH.format("{0}"),
-    "erf": _TANH.format(f"{{0}} * (1.12814338 + {_SQUARE} * (0.10408119 - {_SQUARE} * 0.00178648))"),
+    "tanh": 'tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [{0}], tl.float32, True, 1)',
 }
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from camshaft.backends import reads
 from camshaft.backends.cuda import operations
+from camshaft.backends.cuda.activations import with_fast_activations
 from camshaft.backends.cuda.index_width import index_width, unproven
 from camshaft.backends.cuda.indexing import PROGRAM_ID, IndexWriter
 from camshaft.backends.cuda.tile import PointerTile, Tile, TileShape, elementwise, where
@@ -71,6 +72,8 @@ class CudaWriter(IndexWriter):
     ) -> Tile:
         """The tile of a scalar expression's values at some coordinates."""
         approximate = self._may_approximate(root)
+        if approximate and self.target.has(Feature.FAST_TANH):
+            root = with_fast_activations(root)
         all_variables = frozenset().union(*map(variables, (at or {}).values()))
 
         def render_node(node: Scalar, value_of: Callable[[Scalar], Tile]) -> Tile:
@@ -103,7 +106,7 @@ class CudaWriter(IndexWriter):
                 return operations.cast(value_of(node.args[0]), node.dtype)
         compares_indices = node.op in PREDICATES and all(map(_fits_int32, node.args))
         args = [self.index(arg.value) if compares_indices else value_of(arg) for arg in node.args]
-        has_fast_form = node.op not in ("tanh", "erf") or self.target.has(Feature.FAST_TANH)
+        has_fast_form = node.op != "tanh" or self.target.has(Feature.FAST_TANH)
         return operations.apply(node.op, *args, approximate=approximate and has_fast_form)
 
     def read_ahead(self, root: Scalar, at: Mapping[Atom, Extent], constants: bool | None = None) -> None:
