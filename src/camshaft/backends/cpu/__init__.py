@@ -28,7 +28,7 @@ from camshaft.passes.places import LayoutRules
 from camshaft.passes.rewrites.groups import group_rule
 from camshaft.passes.rewrites.scatters import overwrite_in_order
 from camshaft.passes.rewrites.transposed import overlap_add_rule, swap_operands
-from camshaft.passes.rewrites.upsampling import convolve_before_upsampling
+from camshaft.passes.rewrites.upsampling import upsampling_rule
 from camshaft.program.target import Feature, Target
 
 
@@ -70,7 +70,13 @@ BACKEND = Backend(
     compiler_version=compiler.version,
     layout=LayoutRules(_pitch, needs_row_major_rhs=True, needs_fp32_lhs=True, has_slow_scatters=True),
     linear=LinearRules(STRIP_WIDTH, tuned_rows=(1, 64), fuses_many_rows=True, float_precisions=("fp32",)),
-    rules=[overlap_add_rule(8), swap_operands, overwrite_in_order, group_rule(16), convolve_before_upsampling],
+    rules=[
+        overlap_add_rule(8),
+        swap_operands,
+        overwrite_in_order,
+        group_rule(16),
+        upsampling_rule(has_cheap_copies=False),
+    ],
     groups=lambda target: [propose_expanded_depthwise],
     precisions=_precisions,
     int8_types=lambda target: [activation_type(target)],

@@ -32,6 +32,7 @@ from camshaft.passes.rewrites.groups import group_rule
 from camshaft.passes.rewrites.scan import expand_scan
 from camshaft.passes.rewrites.top_k import compact_in_pieces, expand_top_k
 from camshaft.passes.rewrites.transposed import overlap_add_rule
+from camshaft.passes.rewrites.upsampling import upsampling_rule
 from camshaft.program.target import Feature, Target
 
 
@@ -73,7 +74,14 @@ BACKEND = Backend(
     linear=LinearRules(
         STRIP_WIDTH, tuned_rows=(1, 8, 256), fuses_many_rows=False, float_precisions=FLOATS, has_paired_gemm=True
     ),
-    rules=[expand_top_k, compact_in_pieces, expand_scan, overlap_add_rule(2), group_rule(32)],
+    rules=[
+        expand_top_k,
+        compact_in_pieces,
+        expand_scan,
+        overlap_add_rule(2),
+        group_rule(32),
+        upsampling_rule(has_cheap_copies=True),
+    ],
     groups=_groups,
     precisions=_precisions,
     int8_types=_int8_types,

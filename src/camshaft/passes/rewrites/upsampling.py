@@ -10,13 +10,18 @@ from camshaft.ir.indexing import axes, concrete, is_static, replaced
 from camshaft.ir.primitives import Concat, Contraction, Conv, Map, MatMul, View
 from camshaft.ir.scalars import FLOAT32, Scalar, accumulator, rewrite, walk
 from camshaft.ir.tensor import Tensor
-from camshaft.passes.driver import RewriteContext
+from camshaft.passes.driver import RewriteContext, Rule
 from camshaft.passes.rewrites.pooling import is_pointwise
 
 FEWEST_CHANNELS = 16  # with fewer, the products cost no more than the upsampling
 
 
-def convolve_before_upsampling(tensor: Tensor, context: RewriteContext) -> Tensor | None:
+def upsampling_rule(has_cheap_copies: bool) -> Rule:
+    """With `has_cheap_copies`, as on a GPU, a nearest upsampling stays in a concatenation that has other parts."""
+    return lambda tensor, context: _convolve_before_upsampling(tensor, context, has_cheap_copies)
+
+
+def _convolve_before_upsampling(tensor: Tensor, context: RewriteContext, has_cheap_copies: bool) -> Tensor | None:
     """Splits a 1x1 convolution of an upsampled image, or of a concatenation that has some, into a sum of its parts."""
     op = tensor.op
     if not isinstance(op, Conv) or op.is_exact or op.weights.array is None or op.weights.dtype != FLOAT32:
@@ -25,12 +30,15 @@ def convolve_before_upsampling(tensor: Tensor, context: RewriteContext) -> Tenso
         return None
     parts = op.x.op.parts if isinstance(op.x.op, Concat) and op.x.op.axis == 1 else (op.x,)
     widths = [part.shape[1] for part in parts]
-    if not is_static(widths) or not any(_is_upsampled(part, context) for part in parts):
+    upsampled = [part for part in parts if _is_upsampled(part, context)]
+    if not is_static(widths) or not upsampled:
+        return None
+    if has_cheap_copies and len(upsampled) < len(parts) and all(map(_is_copy, upsampled)):
         return None
     matrix = op.weights.array.reshape(op.weights.array.shape[:2])
     summands, kept = list[Tensor](), list[tuple[Tensor, np.ndarray]]()
     for part, weights in zip(parts, np.split(matrix, np.cumsum(concrete(widths))[:-1], 1), strict=True):
-        if _is_upsampled(part, context):
+        if part in upsampled:
             summands.append(_resampled_like(part, _convolved(part.inputs[0], weights, context)))
         else:
             kept.append((part, weights))
@@ -60,6 +68,10 @@ def _is_upsampled(x: Tensor, context: RewriteContext) -> bool:
         return node.op == "add" and all(map(is_linear, node.args))
 
     return 2 * context.hint(source.size) <= context.hint(x.size) and is_linear(compose.element_of(x, axes(x.shape)))
+
+
+def _is_copy(x: Tensor) -> bool:
+    return compose.element_of(x, axes(x.shape)).is_load
 
 
 def _resampled_like(upsampled: Tensor, image: Tensor) -> Tensor:
