@@ -26,7 +26,7 @@ from camshaft.ir.extents import Extent, at_most, ceil_divide, divisor, product, 
 from camshaft.ir.indexing import is_static, unflatten
 from camshaft.ir.layer import Layer
 from camshaft.ir.linear import Linear
-from camshaft.ir.primitives import Contraction, Conv, Primitive, Reduce
+from camshaft.ir.primitives import Contraction, Conv, Map, Primitive, Reduce
 from camshaft.ir.scalars import BOOL
 from camshaft.program.target import Feature, Target
 
@@ -161,8 +161,9 @@ def offer(layer: Layer, context: TacticContext) -> list[Tactic]:
     if any(node.op == "read" and node.args[1] is not NO_OFFSET for node in nest.nodes) and nest.outer:
         # Triton cannot tell that indices which were computed in floats, as in Resize, are the same for all channels.
         vector = math.gcd(divisor(nest.outer[-1].extent), plain.block // THREADS)
-        return [dataclasses.replace(plain, vector=vector)]
-    return [plain]
+        plain = dataclasses.replace(plain, vector=vector)
+    is_stream = isinstance(layer.op, Map) and outputs >= 16 * plain.block * sms  # more than the GPU holds at once
+    return [plain, *[dataclasses.replace(plain, block=4 * plain.block)] * is_stream]
 
 
 def _is_channelwise(op: Primitive) -> bool:
