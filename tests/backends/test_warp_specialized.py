@@ -5,11 +5,12 @@ import dataclasses
 import numpy as np
 import pytest
 from support import rotary_cases
-from support.models import agrees, model, noise, weights
+from support.models import agrees, kinds, model, noise, weights
 from support.tactics import forcing
 
 from camshaft.backends.cuda import attention_offers, ws_gemm_offers
 from camshaft.backends.cuda.ws_gemm_offers import CONFIGS, Config
+from camshaft.compiler import grouping
 from camshaft.program.target import Feature
 from camshaft.runtime.devices import open_device
 
@@ -36,14 +37,17 @@ def run_gemm(config, proto, feeds, device, monkeypatch, tolerance=4e-3, **option
 
     monkeypatch.setattr(ws_gemm_offers, "CONFIGS", [config])
     with forcing(("MatMul", "Conv"), choose):
-        layers = agrees(proto, *feeds, device=device, tolerance=tolerance, **options).report.layers
-    assert any(layer.tactic.startswith(("WarpSpecializedGemm", "HaloGemm")) for layer in layers)
+        engine = agrees(proto, *feeds, device=device, tolerance=tolerance, **options)
+    assert any(layer.tactic.startswith(("WarpSpecializedGemm", "HaloGemm")) for layer in engine.report.layers)
+    return engine
 
 
-def with_residual(rows, depth, columns):
-    feed = halves(x=noise(rows, depth), r=noise(rows, columns))
-    constants = halves(w=noise(depth, columns, scale=depth**-0.5), b=noise(columns))
-    return model("m = MatMul(x, w) a = Add(m, b) t = Tanh(a) y = Add(t, r)", feed, **constants), [feed]
+def with_residual(rows, depth, columns, first=0, entry="n = Identity(x)"):
+    """The residual is the columns of a wider tensor from the `first` on."""
+    feed = halves(x=noise(rows, depth) + 2, r=noise(rows, first + columns))
+    constants = halves(w=noise(depth, columns, scale=depth**-0.5), b=noise(columns), gain=noise(depth))
+    body = f"{entry} m = MatMul(n, w) a = Add(m, b) t = Tanh(a) s = Slice(r, first, end, last) y = Add(t, s)"
+    return model(body, feed, first=[first], end=[first + columns], last=[1], **constants), [feed]
 
 
 def convolution(shape, filters, attributes, operator="Conv", tail="Relu(c)", kernel=3):
@@ -66,6 +70,22 @@ def test_each_configuration(config, hopper, monkeypatch):
 )
 def test_a_residual_comes_through_tma(config, depth, hopper, monkeypatch):
     run_gemm(config, *with_residual(301, depth, 136), hopper, monkeypatch)
+
+
+@pytest.mark.parametrize(("first", "is_by_tma"), [(8, True), (136, True), (4, False)])
+def test_a_residual_that_is_part_of_a_row(first, is_by_tma, hopper, monkeypatch):
+    engine = run_gemm(PING_PONG, *with_residual(301, 24, 136, first), hopper, monkeypatch)
+    (launch,) = engine.program.body.steps[0].plans[0].launches
+    assert len({each.slot for each in launch.kernel.maps}) == 3 + is_by_tma
+
+
+@pytest.mark.parametrize(
+    ("config", "depth"), [(PING_PONG, 24), (Config(128, (64,)), 264), (COOPERATIVE, 264), (SINGLE, 512)], ids=str
+)
+def test_a_norm_is_folded_in(config, depth, hopper, monkeypatch):
+    monkeypatch.setattr(grouping, "saving", lambda *_: 1)
+    case = with_residual(301, depth, 136, entry="n = LayerNormalization(x, gain, gain)")
+    assert kinds(run_gemm(config, *case, hopper, monkeypatch, tolerance=1e-2, effort=1)) == ["MatMul"]
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,7 @@ def as_tma_gemm(layer: Layer, target: Target) -> GemmProblem | None:
     if gemm is None or not target.has(Feature.TMA) or layer.weights is None or layer.device_sizes:
         return None
     is_narrow = gemm.is_int8 or gemm.x.dtype == gemm.weights.dtype in (*HALF_TYPES, FLOAT8)
-    return gemm if is_narrow and not gemm.blocks and not gemm.row_sums and input_layout(gemm) else None
+    return gemm if is_narrow and not gemm.blocks and input_layout(gemm) else None
 
 
 def block_k_for(gemm: GemmProblem, k: int) -> int:

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from camshaft.backends.cuda.gemm_parts import epilogue, start_epilogue_loads
 from camshaft.backends.cuda.gluon import GluonWriter, SharedTiles
 from camshaft.backends.cuda.mbarriers import Barriers
-from camshaft.backends.cuda.tensor_maps import ALIGNMENT, Descriptor, result_layout
+from camshaft.backends.cuda.tensor_maps import ALIGNMENT, Descriptor, TmaLayout, result_layout
 from camshaft.backends.cuda.tile import Tile
 from camshaft.backends.cuda.tma_tiling import Box, TilePart, TmaTiling
 from camshaft.backends.gemm_problem import GemmProblem
 from camshaft.backends.reads import read
 from camshaft.ir import scalars
-from camshaft.ir.extents import Extent, Shape, divisor
+from camshaft.ir.extents import Extent, Shape, at_most, divisor
 from camshaft.ir.indexing import affine, axes
 from camshaft.ir.layer import Operand
 from camshaft.ir.scalars import FLOAT32, HALF_TYPES
@@ -23,6 +23,13 @@ from camshaft.ir.scalars import FLOAT32, HALF_TYPES
 def is_staged(gemm: GemmProblem) -> bool:
     """Whether the outputs go through shared memory. Otherwise they fill whole sectors as they lie in registers."""
     return gemm.result.dtype.itemsize <= 2 and gemm.column_stride_in(gemm.result) == 1
+
+
+@dataclass(frozen=True)
+class _Residual:
+    operand: Operand
+    layout: TmaLayout
+    first_column: int  # where it starts in rows that are wider than the result's, as after a Split
 
 
 @dataclass(frozen=True)
@@ -47,10 +54,8 @@ class Epilogue:
 
     def _strip(self, start: int, width: int, consumers: int) -> _Strip:
         gemm, tiling, box = self._gemm, self._tiling, (*self._box, width // self._gemm.halves)
-        result, residual = (
-            tiling.descriptor(x, layout, box) if x and (layout := result_layout(gemm, x)) else None
-            for x in (gemm.result, self._residual)
-        )
+        result = tiling.descriptor(gemm.result, layout, box) if (layout := result_layout(gemm)) else None
+        residual = tiling.descriptor(self._residual.operand, self._residual.layout, box) if self._residual else None
         shape = tiling.ordered(box)
         staging = SharedTiles(self._code, "c", consumers, gemm.result.dtype, shape) if is_staged(gemm) else None
         return _Strip(start, width, staging, result, residual)
@@ -61,21 +66,23 @@ class Epilogue:
     def start(self, consumer: int, origin: Shape, batch: Extent, column: Extent, reads_ahead: bool) -> list[TilePart]:
         """Starts a tile's loads ahead of its main loop: the residual's, and if it `reads_ahead`, the constants'."""
         code, gemm = self._code, self._gemm
-        if self._has_residual:
+        if self._residual and self._has_residual:
             code.store_wait()
             tiles = [strip.staging[consumer] for strip in self._strips if strip.staging]
             barrier = self._has_residual.expect(consumer, tiles)
             for strip, tile in zip(self._strips, tiles, strict=True):
                 assert strip.residual
-                code.load_async(strip.residual, self._origin(origin, column, strip), tile, barrier)
+                start = self._origin(origin, column + self._residual.first_column, strip)
+                code.load_async(strip.residual, start, tile, barrier)
         parts = [self._tiling.part(origin, self._box, batch, column + x.start, x.width) for x in self._strips]
         for part in parts if reads_ahead else ():
             start_epilogue_loads(code, gemm, part.row, batch, part.column, constants=True)
         return parts
 
     def finish(
-        self, consumer: int, turn: Extent, origin: Shape, column: Extent, parts: list[TilePart], sums: list[Tile]
-    ) -> None:
+        self, consumer: int, turn: Extent, origin: Shape, column: Extent, parts: list[TilePart], sums: list[Tile],
+        row_sums: list[Tile],
+    ) -> None:  # fmt: skip
         """Works out and stores the outputs of the consumer's tile number `turn`."""
         code, gemm = self._code, self._gemm
         if self._has_residual:
@@ -85,7 +92,8 @@ class Epilogue:
         for strip, part, accumulator in zip(self._strips, parts, sums, strict=True):
             staging = strip.staging[consumer] if strip.staging else None
             residual = [code.loaded_like(staging, accumulator).to(FLOAT32)] if staging and self._residual else []
-            values = epilogue(code, gemm, accumulator, part.row, part.batch, part.column, residual).values
+            by_row = [code.variable(code.laid_out_like(each, accumulator)) for each in row_sums]
+            values = epilogue(code, gemm, accumulator, part.row, part.batch, part.column, by_row + residual).values
             if staging and strip.result:
                 code.store_async(strip.result, self._origin(origin, column, strip), staging, values)
                 continue
@@ -102,10 +110,10 @@ class Epilogue:
         return math.gcd(min(result.alignment, ALIGNMENT) // result.dtype.itemsize, divisor(gemm.result_n), *strides)
 
 
-def _without_residual(gemm: GemmProblem) -> tuple[Operand | None, GemmProblem]:
+def _without_residual(gemm: GemmProblem) -> tuple[_Residual | None, GemmProblem]:
     """Finds an operand that the epilogue reads just as TMA writes the result, which TMA can then fetch in advance.
 
-    Returns it, and the GEMM with a second accumulator in the place of that read.
+    Returns it, and the GEMM with one more accumulator in the place of that read.
     """
     result = gemm.result
     if gemm.halves > 1 or gemm.partner or result.dtype not in HALF_TYPES or not result_layout(gemm):
@@ -115,8 +123,12 @@ def _without_residual(gemm: GemmProblem) -> tuple[Operand | None, GemmProblem]:
             continue
         offset, strides = affine(node.args[0].value, axes(result.shape)) or (None, ())
         operand = dataclasses.replace(node.value, shape=result.shape, strides=strides)
-        if offset == 0 and result_layout(gemm, operand):
+        if not isinstance(offset, int) or not (layout := result_layout(gemm, operand)):
+            continue
+        (*rows, columns), strides = layout
+        is_within_row = offset > 0 and at_most(offset + columns, strides[-2])
+        if offset == 0 or (is_within_row and offset * result.dtype.itemsize % ALIGNMENT == 0):
             changed = copy.copy(gemm)
-            changed.epilogue = scalars.replace(gemm.epilogue, {node: scalars.accumulator(1)})
-            return operand, changed
+            changed.epilogue = scalars.replace(gemm.epilogue, {node: scalars.accumulator(1 + 2 * gemm.row_sums)})
+            return _Residual(operand, ((*rows, offset + columns), strides), offset), changed
     return None, gemm

@@ -13,6 +13,7 @@ from camshaft.backends.cuda.tensor_cores import Math
 from camshaft.backends.cuda.tile import Tile
 from camshaft.backends.cuda.tma_tiling import Box, TmaTiling
 from camshaft.backends.cuda.ws_epilogue import Epilogue
+from camshaft.backends.cuda.ws_row_sums import SharedRowSums
 from camshaft.backends.gemm_problem import GemmProblem, gemm_of
 from camshaft.backends.tactic import Code, Tactic
 from camshaft.ir.extents import Extent, Shape, ceil_divide, minimum, product
@@ -22,6 +23,7 @@ from camshaft.ir.scalars import BOOL, INT8, UINT8
 from camshaft.program.target import Target
 
 SMALL_TILE = 64 * 192  # outputs, up to which two consumers have registers to spare for the epilogue's constants
+SMALL_TILE_WITH_NORM = 64 * 128  # a norm brings one more constant for each column
 
 
 @dataclass(frozen=True)
@@ -136,7 +138,8 @@ class GemmGenerator:
 
     def _consume(self, consumer: int) -> None:
         code, tactic, rows = self.code, self.tactic, math.prod(self.tactic.box_m)
-        reads_ahead = tactic.swap_ab or (tactic.consumers < 3 and rows * sum(tactic.strips) <= SMALL_TILE)
+        is_small = rows * sum(tactic.strips) <= (SMALL_TILE_WITH_NORM if self.gemm.row_sums else SMALL_TILE)
+        reads_ahead = tactic.swap_ab or (tactic.consumers < 3 and is_small)
         shapes = [(width, rows) if tactic.swap_ab else (rows, width) for width in tactic.strips]
         first, count = code.own_tiles(self.tiles, tactic.blocks)
         code.pdl_wait()
@@ -149,20 +152,26 @@ class GemmGenerator:
             if self.turns:
                 self.turns.wait(consumer, turn + consumer)
             sums = [code.accumulator(*shape, self.math) for shape in shapes]
-            self._main_loop(consumer, number * self.k_tiles, sums)
+            row_sums = SharedRowSums(code, rows, self.math) if self.gemm.row_sums else None
+            self._main_loop(consumer, number * self.k_tiles, sums, row_sums)
             if self.turns:
                 self.turns.arrive(1 - consumer)
             code.wgmma_wait(sums)
             self._release((number + 1) * self.k_tiles)
             sums = [code.variable(each.transposed()) if tactic.swap_ab else each for each in sums]
-            self.epilogue.finish(consumer, turn, origin, column, parts, sums)
+            self.epilogue.finish(consumer, turn, origin, column, parts, sums, row_sums.columns() if row_sums else [])
         code.store_wait()
 
-    def _main_loop(self, consumer: int, first_iteration: Extent, sums: list[Tile]) -> None:
+    def _main_loop(
+        self, consumer: int, first_iteration: Extent, sums: list[Tile], row_sums: SharedRowSums | None
+    ) -> None:
         """Sums a tile over K, and leaves its last products running."""
         with self.code.loop(self.k_tiles) as k_tile:
             iteration = first_iteration + k_tile
-            self._multiply(self.a[consumer % self.readers][self.pipeline.stage(iteration)], iteration, k_tile, sums)
+            a = self.a[consumer % self.readers][self.pipeline.stage(iteration)]
+            self._multiply(a, iteration, k_tile, sums)
+            if row_sums:
+                row_sums.add(a)
 
     def _multiply(self, a: SharedTile, iteration: Extent, step: Extent, sums: list[Tile]) -> None:
         """Starts one step's products, and then waits for those of the step before."""

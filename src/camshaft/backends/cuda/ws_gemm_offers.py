@@ -114,6 +114,8 @@ def _suits(config: Config, gemm: GemmProblem) -> bool:
     keeps_partners = not config.swap_ab and all(map(gemm.suits_width, (narrowest, sum(config.strips))))
     if gemm.partner and not (keeps_partners and result_layout(gemm)):
         return False
+    if gemm.row_sums and config.swap_ab:
+        return False
     is_wide = narrowest // gemm.halves * gemm.result.dtype.itemsize >= 2 * ALIGNMENT
     return is_wide and (not config.has_halo or can_reuse_lines(gemm))
 
@@ -133,6 +135,7 @@ def _estimated_cycles(tactic: WarpSpecializedGemm, gemm: GemmProblem, k: int, co
     # Each wgmma reads 64 rows of its left operand, and all of the right one. TMA takes as long for a short row.
     sides = [(width, rows) if tactic.swap_ab else (rows, width) for width in tactic.strips]
     read = sum(left // WGMMA_ROWS * (WGMMA_ROWS + right) for left, right in sides) * tile_rows // rows
+    read += tile_rows * gemm.row_sums
     loaded = _input_rows(tactic) + block_n
     limits = [
         k_bytes * tile_rows * block_n / BYTE_MACS,

@@ -67,7 +67,7 @@ class _Generator(GemmGenerator):
                     iteration = first_iteration + step + y
                     self._load_weights(iteration, batch, column, step + y, self._is_due(iteration))
 
-    def _main_loop(self, consumer: int, first_iteration: Extent, sums: list[Tile]) -> None:
+    def _main_loop(self, consumer: int, first_iteration: Extent, sums: list[Tile], row_sums: object) -> None:
         shape = math.prod(self.tactic.box_m), self.tactic.block_k
         with self.code.loop(self.k_tiles // TAPS**2) as group:
             for x in range(TAPS):

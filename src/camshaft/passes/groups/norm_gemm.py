@@ -15,9 +15,20 @@ import numpy as np
 from camshaft.ir import compose, extents
 from camshaft.ir.evaluation import evaluate_scalar
 from camshaft.ir.extents import Extent
-from camshaft.ir.indexing import axes, bind
+from camshaft.ir.indexing import axes, bind, concrete
 from camshaft.ir.primitives import MatMul, Normalize, expressions, loads, map_expressions
-from camshaft.ir.scalars import FLOAT32, ROUNDINGS, Scalar, accumulator, apply, literal, rewrite, substitute, walk
+from camshaft.ir.scalars import (
+    FLOAT32,
+    ROUNDINGS,
+    Scalar,
+    accumulator,
+    apply,
+    literal,
+    replace,
+    rewrite,
+    substitute,
+    walk,
+)
 from camshaft.ir.tensor import Tensor
 from camshaft.passes.groups.group import FusionGroup, GroupContext, index_in
 
@@ -83,10 +94,7 @@ def _expanded(root: Scalar, x: Scalar, column: Extent, k: int) -> list[_Term] | 
     if not any(node.is_load or node.op == "index" for node in nodes):
         return [_Term(0, root, ones)]
     if all(node is not x and node.op != "accumulator" for node in nodes):
-        is_by_column = all(
-            extents.variables(node.value) <= extents.variables(column) for node in nodes if node.op == "index"
-        )
-        return [_Term(0, ONE, ones * evaluate_scalar(root, (column,), (k,), []))] if is_by_column else None
+        return None if (vector := _by_column(root, column, k)) is None else [_Term(0, ONE, vector)]
     if root.op in ROUNDINGS.values():
         return _expanded(root.args[0], x, column, k)
     if root.op not in ("add", "sub", "mul", "div") or root.dtype != FLOAT32:
@@ -100,6 +108,15 @@ def _expanded(root: Scalar, x: Scalar, column: Extent, k: int) -> list[_Term] | 
     if root.op in ("mul", "div"):
         return [a.times(b) for a in left for b in right]
     return left + [term.times(_Term(0, -ONE, ones)) if root.op == "sub" else term for term in right]
+
+
+def _by_column(root: Scalar, column: Extent, count: int) -> np.ndarray | None:
+    """The expression's value in each column, if it is constant and depends on nothing else."""
+    for node in walk(root):
+        is_elsewhere = node.op == "index" and not extents.variables(node.value) <= extents.variables(column)
+        if is_elsewhere or node.op == "accumulator" or (node.is_load and node.value.array is None):
+            return None
+    return np.ones(count, FLOAT32) * evaluate_scalar(root, (column,), (count,), [])
 
 
 def _statistics(
@@ -140,8 +157,23 @@ def _folded(
     shifts = [(rewrite(term.by_row, statistics.get), column_sums(term)) for term in terms if not term.power]
     scale, products = rewrite(linear.by_row, statistics.get) * float(largest_gain), {}
     for number, column in enumerate(op.columns_of(axes(step.shape)[-1])):
-        shift = sum((by_row * table[column,] for by_row, table in shifts), ZERO)
-        products[accumulator(number)] = accumulator(number) * scale + shift
-    body = rewrite(op.body, products.get)
+        product, addends = accumulator(number), [by_row * table[column,] for by_row, table in shifts]
+        products[product] = product * scale + _sum_of(addends, step)
+        for node in walk(op.body):
+            if node.op == "add" and node.args[0] is product and _as_bias(node.args[1], step) is not None:
+                products[node] = product * scale + _sum_of([*addends, node.args[1]], step)
+    body = replace(op.body, products)
     fused = dataclasses.replace(op, body=body, x=x, weights=compose.constant(weights), row_sums=True)
     return Tensor(fused, step.shape, step.dtype)
+
+
+def _as_bias(addend: Scalar, step: Tensor) -> np.ndarray | None:
+    return _by_column(addend, axes(step.shape)[-1], *concrete(step.shape[-1:]))
+
+
+def _sum_of(addends: Sequence[Scalar], step: Tensor) -> Scalar:
+    """Biases are added up now, which saves the epilogue a load and a register for each column."""
+    vectors = [_as_bias(each, step) for each in addends]
+    total = sum((each for each, vector in zip(addends, vectors, strict=True) if vector is None), ZERO)
+    biases = [vector for vector in vectors if vector is not None]
+    return total + compose.constant(np.sum(biases, 0))[axes(step.shape)[-1],] if biases else total
