@@ -15,6 +15,7 @@ from camshaft.ir.primitives import (
     Compute,
     Contraction,
     Map,
+    Normalize,
     Primitive,
     Recurrent,
     Scatter,
@@ -22,7 +23,7 @@ from camshaft.ir.primitives import (
     loads,
     whole_sources,
 )
-from camshaft.ir.scalars import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, HALF_TYPES, DType, walk
+from camshaft.ir.scalars import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, HALF_TYPES, DType, summands, walk
 from camshaft.ir.tensor import Tensor
 from camshaft.passes.places import Buffer, Layout
 from camshaft.program.options import CALIBRATED
@@ -78,7 +79,7 @@ def narrow_buffers(layout: Layout, precisions: Precisions) -> None:
     for buffer, dtype in wanted.items():
         if buffer.dtype == FLOAT32 and buffer not in kept and not (buffer in huge and dtype == FLOAT16):
             buffer.dtype = dtype
-    _narrow_copy_sources(layout, kept | scattered)
+    _narrow_what_is_rounded_anyway(layout, kept | scattered)
 
 
 def narrow_gemm_inputs(
@@ -122,8 +123,8 @@ def _beyond_fp16(layout: Layout, precisions: Precisions) -> tuple[set[Buffer], s
     return huge, reading_huge
 
 
-def _narrow_copy_sources(layout: Layout, kept: set[Buffer]) -> None:
-    """Narrows each FP32 buffer that is only copied into 16-bit ones, since the copy would round it anyway."""
+def _narrow_what_is_rounded_anyway(layout: Layout, kept: set[Buffer]) -> None:
+    """Narrows each FP32 buffer that is only copied into 16-bit ones, or is a residual of them that a norm may read."""
     readers = collections.defaultdict[Buffer, list[Tensor]](list)
     for step in layout.steps:
         for source in filter(layout.places.__contains__, step.inputs):
@@ -131,8 +132,21 @@ def _narrow_copy_sources(layout: Layout, kept: set[Buffer]) -> None:
     for buffer, steps in reversed(readers.items()):
         types = {layout.places[step].buffer.dtype for step in steps}
         is_copied = all(isinstance(step.op, Map) and loads(step.op) == [step.op.body] for step in steps)
-        if is_copied and types in ({FLOAT16}, {BFLOAT16}) and buffer.dtype == FLOAT32 and buffer not in kept:
+        others = [step for step in steps if not isinstance(step.op, Normalize)]
+        is_residual = bool(others) and all(_adds_as_residual(step, buffer, layout) for step in others)
+        is_free = buffer.dtype == FLOAT32 and buffer not in kept
+        if (is_copied or is_residual) and is_free and types in ({FLOAT16}, {BFLOAT16}):
             (buffer.dtype,) = types
+
+
+def _adds_as_residual(step: Tensor, buffer: Buffer, layout: Layout) -> bool:
+    """Whether it is a GEMM or a convolution that only adds the buffer, element by element, to its result."""
+    if not isinstance(step.op, Contraction):
+        return False
+    sources = [x for x in step.inputs if x in layout.places and layout.places[x].buffer is buffer]
+    reading = [term for term in summands(step.op.body) if any(x.is_load and x.value in sources for x in walk(term))]
+    is_whole = all(x.size == step.size and x not in whole_sources(step.op) for x in sources)
+    return is_whole and all(term.is_load for term in reading)
 
 
 def widen_buffers(layout: Layout) -> None:
