@@ -72,3 +72,29 @@ def test_a_norm_along_a_signal_is_split_into_uneven_pieces(hardware):
     feeds = [{"x": noise(2, 1, length) + np.float32(3)} for length in (2311, 514, 7)]
     engine = agrees(proto, *feeds, device=hardware, shapes={"x": [(2, 1, n) for n in (7, 2311, 4000)]})
     assert kinds(engine).count("Reduce") == 4
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "nearest"])
+def test_deformable_attention_samples_its_values_where_they_lie(mode, device):
+    """The second level of a pyramid of tokens. A point beside the image must not read the next line, or level."""
+    body = f"""level = Slice(tokens, first, end, one) t = Transpose<perm=[0,2,1]>(level) image = Reshape(t, heads)
+        y = GridSample<mode="{mode}">(image, points)"""
+    feed = {"tokens": noise(2, 50, 24), "points": noise(6, 7, 4, 2, scale=0.9)}
+    feed["points"][0, 0] = [[-1e9, 0], [1e9, 0], [0, -1.15], [1.15, 0]]
+    proto = model(body, feed, first=[9], end=[44], one=[1], heads=[6, 8, 5, 7])
+    assert kinds(agrees(proto, feed, device=device)) == ["Map"]
+
+
+@pytest.mark.parametrize(
+    ("rest", "dtype"),
+    [
+        ("e = Add(m, r)", "float16"),
+        ("e = Mul(m, r)", "float32"),
+        ("s = Sin(r) a = Add(m, s) e = Add(a, r)", "float32"),
+    ],
+)
+def test_a_residual_is_as_narrow_as_the_gemm_that_adds_it(rest, dtype, any_gpu):
+    body = f"r = Erf(x) n = Softmax(r) m = MatMul(n, w) {rest} y = MatMul(e, w)"
+    feed = {"x": noise(9, 32)}
+    engine = agrees(model(body, feed, w=weights(32, 32)), feed, device=any_gpu, precision="fp16", tolerance=4e-3)
+    assert engine.report.layers[0].dtype == dtype

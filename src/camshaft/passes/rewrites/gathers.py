@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from camshaft.ir import compose
 from camshaft.ir.extents import Atom, Axis, as_atom, at_most, maximum, minimum, product, slope, substitute, variables
-from camshaft.ir.indexing import axes
+from camshaft.ir.indexing import affine, axes
 from camshaft.ir.primitives import Map, View, loads
 from camshaft.ir.scalars import INT64, Scalar, lift, replace, rewrite, select, walk, within
 from camshaft.ir.tensor import Tensor
@@ -18,7 +18,7 @@ def inline_into_gather(tensor: Tensor, context: RewriteContext) -> Tensor | None
         return None
     for source in tensor.inputs:
         reads = [load for load in loads(tensor.op) if load.value is source]
-        is_gathered = all(load.op == "load" and load.position is None for load in reads)
+        is_gathered = all(load.position is None and (load.op == "load" or _needs_copy(source)) for load in reads)
         if not is_gathered or not isinstance(source.op, Map | View) or not context.has_one_reader(source):
             continue
         element = Map(compose.element_of(source, axes(source.shape)))
@@ -31,16 +31,33 @@ def inline_into_gather(tensor: Tensor, context: RewriteContext) -> Tensor | None
     return None
 
 
+def _needs_copy(x: Tensor) -> bool:
+    """Whether it is a view that has no strides, such as one that merges the samples and the heads of tokens."""
+    return isinstance(x.op, View) and any(affine(each, axes(x.shape)) is None for each in x.op.index)
+
+
 def _gathered(element: Scalar, source: Tensor, load: Scalar) -> Scalar | None:
-    """The source's `element` at the coordinates of a load. Its indices must be linear in the source's axes."""
-    coordinates = {atom: arg for atom, arg in zip(map(as_atom, axes(source.shape)), load.args, strict=True) if atom}
+    """The source's `element` at the coordinates of a load. Its indices must be linear in those that come from data."""
+    index = load.args[: source.rank]
+    coordinates = {atom: arg for atom, arg in zip(map(as_atom, axes(source.shape)), index, strict=True) if atom}
     moved = {node: _linear(node, coordinates) for node in walk(element) if node.op == "index"}
-    return None if None in moved.values() else rewrite(element, moved.get)
+    if None in moved.values():
+        return None
+    value = rewrite(element, moved.get)
+    if load.op == "load":
+        return value
+    if value.op != "load" or value.position is not None:
+        return None
+    at = next(at for at, arg in enumerate(value.args) if arg.extent is None)
+    outside = select(within(index, source.shape), value.args[at], -1)  # so that the inner load is padded too
+    return value.value.padded([*value.args[:at], outside, *value.args[at + 1 :]], load.args[-1])
 
 
 def _linear(index: Scalar, coordinates: Mapping[Atom, Scalar]) -> Scalar | None:
-    total = lift(substitute(index.value, dict.fromkeys(coordinates, 0)), INT64)
-    for atom, coordinate in coordinates.items():
+    known = {atom: each.extent for atom, each in coordinates.items() if each.extent is not None}
+    from_data = {atom: each for atom, each in coordinates.items() if atom not in known}
+    total = lift(substitute(index.value, known | dict.fromkeys(from_data, 0)), INT64)
+    for atom, coordinate in from_data.items():
         stride = slope(index.value, atom)
         if stride is None or any(isinstance(variable, Axis) for variable in variables(stride)):
             return None
