@@ -10,7 +10,7 @@ import sys
 
 import numpy as np
 import pytest
-from support.family_cases import CASES, separable, squeeze_excite
+from support.family_cases import CASES, gate, separable, squeeze_excite
 from support.models import build, kinds, model
 from support.requirements import needs_triton
 
@@ -132,6 +132,18 @@ def test_gluon_builds_for_hopper(case, precision, tactic, monkeypatch):
     built = launches(build(CASES[case][0], "auto", target="sm_90", precision=precision))
     (launch,) = (each for each in built if each.tactic.startswith(tactic))
     assert all(each.box for each in launch.kernel.maps)
+
+
+@pytest.mark.skipif(not EVERYTHING, reason="set CAMSHAFT_TEST_TARGETS=all")
+def test_a_folded_norm_builds_in_gluon_with_a_gate_and_two_strips(monkeypatch):
+    """Each half of each strip has its own register layout."""
+    monkeypatch.setitem(GPUS, "sm_90", dataclasses.replace(GPUS["sm_90"], device_name="some GPU"))
+    monkeypatch.setattr(grouping, "saving", lambda *_: 1)
+    monkeypatch.setattr(ws_gemm_offers, "CONFIGS", [ws_gemm_offers.Config(64, (128, 64))])
+    families = [ws_gemm_offers.offer, *cuda.BACKEND.families]
+    monkeypatch.setattr(cuda, "BACKEND", dataclasses.replace(cuda.BACKEND, families=families))
+    (launch,) = launches(build(gate(has_norm=True)[0], "auto", target="sm_90", effort=1))
+    assert launch.tactic.startswith("WarpSpecializedGemm")
 
 
 @pytest.mark.parametrize("name", WITH_GROUPS if EVERYTHING else ["sm_86"])

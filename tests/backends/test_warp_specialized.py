@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 from support import rotary_cases
+from support.family_cases import gate
 from support.models import agrees, kinds, model, noise, weights
 from support.tactics import forcing
 
@@ -115,11 +116,10 @@ def test_results_that_tma_cannot_store(config, result, hopper, monkeypatch):
     run_gemm(config, *case, hopper, monkeypatch)
 
 
-@pytest.mark.parametrize("config", [PING_PONG, SWAPPED], ids=str)
-def test_a_gate(config, hopper, monkeypatch):
-    feed = halves(x=noise(301, 72))
-    body = "m = MatMul(x, w) a, b = Split<axis=-1, num_outputs=2>(m) y = Mul(a, b)"
-    run_gemm(config, model(body, feed, **halves(w=noise(72, 208, scale=0.1))), [feed], hopper, monkeypatch)
+@pytest.mark.parametrize(("config", "has_norm"), [(PING_PONG, False), (SWAPPED, False), (PING_PONG, True)], ids=str)
+def test_a_gate(config, has_norm, hopper, monkeypatch):
+    monkeypatch.setattr(grouping, "saving", lambda *_: 1)
+    assert kinds(run_gemm(config, *gate(has_norm), hopper, monkeypatch, effort=1)) == ["MatMul"]
 
 
 @pytest.mark.parametrize(("config", "head"), [(PING_PONG, 16), (COOPERATIVE, 64), (Config(64, (128, 64)), 32)], ids=str)

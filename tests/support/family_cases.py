@@ -48,6 +48,13 @@ def separable(shape, wide=40, narrow=24, filter_shape=(3, 3), attributes="pads=[
     return model(body, {"x": shape}, bias=noise(wide), **{name: weights(*sizes) for name, sizes in filters.items()})
 
 
+def gate(has_norm):
+    feed = {"x": noise(301, 72).astype("f2")}
+    entry = "n = LayerNormalization(x, gain, gain)" if has_norm else "n = Identity(x)"
+    body = f"{entry} m = MatMul(n, w) a, b = Split<axis=-1, num_outputs=2>(m) y = Mul(a, b)"
+    return model(body, feed, w=noise(72, 208, scale=0.1).astype("f2"), gain=noise(72).astype("f2")), [feed]
+
+
 def _with_rows(proto, rows):
     proto.graph.input[0].type.tensor_type.shape.dim[0].dim_value = rows
     return proto

@@ -186,7 +186,7 @@ NAMES = {
         zeros=lambda shape, dtype, layout: tl.full(shape, 0, dtype),
         arange=lambda start, stop, layout: tl.arange(start, stop),
         **dict.fromkeys(["convert_layout", "set_auto_layout"], lambda tile, layout: tile),
-        **dict.fromkeys(["SliceLayout", "num_warps"], _nothing),
+        **dict.fromkeys(["AutoLayout", "SliceLayout", "num_warps"], _nothing),
         **dict.fromkeys(["NVMMASharedLayout", "NVMMADistributedLayout", "DotOperandLayout", "BlockedLayout"], _nothing),
     ),
     "hopper": SimpleNamespace(

@@ -105,6 +105,10 @@ class GluonWriter(CudaWriter):
     def laid_out_like(self, tile: Tile, accumulator: Tile) -> Tile:
         return Tile(f"gl.convert_layout({tile}, {accumulator}.type.layout)", tile.dtype, tile.shape)
 
+    def with_open_layout(self, tile: Tile) -> Tile:
+        """A copy that takes its layout from the tiles that it meets, which must all have the same."""
+        return self.variable(Tile(f"gl.convert_layout({tile}, gl.AutoLayout())", tile.dtype, tile.shape))
+
     def spread_column(self, start: Extent, length: int) -> Tile:
         """A column of consecutive positions that meets no accumulator, and so has a layout of its own."""
         layout = "gl.SliceLayout(1, gl.BlockedLayout([1, 1], [32, 1], [gl.num_warps(), 1], [0, 1]))"
