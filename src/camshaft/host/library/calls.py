@@ -95,13 +95,13 @@ class CallBlock:
             rest.extend(words)
             return plus(self.start, 8 * (len(sites) * NativeCall.WORDS + len(rest) - len(words)))
 
-        waits, marks = _direct_dependencies(sites) if self.on_gpu else [], _marks(sites)
+        waits, marks = (_direct_dependencies(sites), _marks(sites)) if self.on_gpu else ([], [])
         for number, (site, counters) in enumerate(zip(sites, counter_offsets([s.kernel for s in sites]), strict=False)):
             kernel = site.kernel
             fields = {"function": site.function, "tasks": self.evaluate(kernel.tasks), "elements": site.elements}
             sizes = [self.evaluate(SymbolicDim(size).value) for size in kernel.sizes]
             if not self.on_gpu:
-                arguments = [*site.pointers, self.status, marks[number], *sizes]
+                arguments = [*site.pointers, self.status, 2 * site.code, *sizes]
                 fields |= {"work": site.work, "scratch": self.evaluate(kernel.workspace)}
             else:
                 own_counters = plus(self.counters, self.evaluate(counters))
