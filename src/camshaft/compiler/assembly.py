@@ -9,6 +9,7 @@ import xxhash
 from camshaft.autotune.tuner import Choice
 from camshaft.backends.tactic import Tactic
 from camshaft.compiler.arena import LiveRange, plan_arena
+from camshaft.compiler.occupancy import spread_over_sms
 from camshaft.ir.extents import Extent, product
 from camshaft.ir.layer import Layer, Operand
 from camshaft.ir.tensor import Graph
@@ -76,12 +77,13 @@ def _plan(tuned: Tuned, constants: "_Constants", overlaps: bool) -> Plan:
             return regions[argument.buffer], argument.offset * argument.buffer.dtype.itemsize
         return len(ports) + len(slots) + constants.add(argument, operand, layer, tactic), 0
 
+    kernels = spread_over_sms([choice.kernel for choice in tuned.choices], after, constants.target)
     launches = [
         Launch(
             name=placed.name,
             kind=placed.layer.kind,
             tactic=str(choice.winner),
-            kernel=choice.kernel,
+            kernel=kernels[number],
             arguments=tuple(
                 pointer(*pair, placed.layer, choice.winner)
                 for pair in zip(placed.arguments, placed.layer.operands, strict=True)

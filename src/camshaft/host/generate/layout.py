@@ -130,7 +130,9 @@ class HostLayout:
 
 def _identity(content: Kernel | np.ndarray, on_gpu: bool) -> object:
     """Segments that share a constant have arrays over the same memory."""
-    return content.binary if isinstance(content, Kernel) else (content.ctypes.data, content.nbytes), on_gpu
+    if isinstance(content, Kernel):
+        return content.binary, content.shared_bytes, on_gpu
+    return content.ctypes.data, content.nbytes, on_gpu
 
 
 def _ports(program: Program, steps: list[Segment | HostStep]) -> Iterator[Port]:

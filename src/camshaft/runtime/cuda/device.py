@@ -66,7 +66,7 @@ class CudaDevice(Device):
         self._capacity = cuda.cuDeviceTotalMem(handle)
         self._context = cuda.cuDevicePrimaryCtxRetain(handle)
         self.entered = Entered(self._context)
-        self._modules: weakref.WeakValueDictionary[bytes, GpuSymbols] = weakref.WeakValueDictionary()
+        self._modules: weakref.WeakValueDictionary[tuple[bytes, int], GpuSymbols] = weakref.WeakValueDictionary()
 
     def own(self, handle: Any, release: Callable[[Any], Any]) -> Owned:
         return Owned(handle, release, self.entered)
@@ -79,9 +79,9 @@ class CudaDevice(Device):
         return context
 
     def module(self, kernel: Kernel) -> GpuSymbols:
-        module = self._modules.get(kernel.binary)
+        module = self._modules.get(key := (kernel.binary, kernel.shared_bytes))
         if module is None:
-            module = self._modules[kernel.binary] = GpuSymbols([kernel], self.new_context(Context.WORDS))
+            module = self._modules[key] = GpuSymbols([kernel], self.new_context(Context.WORDS))
         return module
 
     def exclusive(self) -> contextlib.AbstractContextManager[object]:
