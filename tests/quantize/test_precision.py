@@ -62,6 +62,25 @@ def test_a_layer_that_overflows_is_found_and_kept_in_fp32(where, request):
     assert "kept in fp32" in engine.report.notes[0]
 
 
+def chaotic(depth):
+    """Each layer more than doubles an error."""
+    body = " ".join(f"m{n} = MatMul(x{n}, w) x{n + 1} = Sin(m{n})" for n in range(depth))
+    return model(body, {"x0": [4, 16]}, f"x{depth}", w=noise(16, 16, scale=0.9))
+
+
+def test_noise_alone_does_not_widen_a_network_that_amplifies_errors_all_along(any_gpu):
+    report = build(chaotic(13), any_gpu, precision="fp16", verify=True).report
+    assert (report.widened, report.verification.outcome) == ((), "inconclusive")
+    assert "ill-conditioned; every tensor before it agrees" in report.verification.detail
+
+
+def test_noise_does_widen_a_fourier_encoding(any_gpu):
+    body = "m = MatMul(x, frequencies) s = Sin(m) y = MatMul(s, w)"
+    proto = model(body, {"x": [4, 16]}, frequencies=noise(16, 16, scale=200), w=weights(16, 16))
+    report = build(proto, any_gpu, precision="fp16", verify=True).report
+    assert (report.widened, report.verification.outcome) == (("m", "s"), "passed")
+
+
 def test_the_search_finds_every_layer_that_is_needed_and_no_other():
     layers = [LayerReport(str(n), "", (str(n),), "", (), "", ()) for n in range(40)]
     for needed in {"0"}, {"39"}, {"7", "8", "31"}:

@@ -20,14 +20,16 @@ from camshaft.builder.against_floats import fastest_engine
 from camshaft.builder.destination import Destination
 from camshaft.builder.engines import BuiltEngine, compile_engine
 from camshaft.builder.slow_layers import slow_layer_notes
-from camshaft.builder.widening import layers_at_fault, out_of_range
+from camshaft.builder.widening import amplifies_rounding, first_layers, layers_at_fault, out_of_range
 from camshaft.errors import InputError, OptionError, UnsupportedError, VerificationError
 from camshaft.ir.host_ops import Fallback
+from camshaft.ir.scalars import FLOAT16
 from camshaft.lowering.naming import name_of
 from camshaft.lowering.placement import nodes_named
 from camshaft.onnx_graph.model import Model
 from camshaft.onnx_graph.observing import Arrays, outputs_of
 from camshaft.onnx_graph.optimum import with_every_state_returned
+from camshaft.passes.precision import STORAGE_TYPES
 from camshaft.program.options import Options
 from camshaft.program.program import HostStep
 from camshaft.program.report import Verification
@@ -36,7 +38,7 @@ from camshaft.quantize.accuracy import accuracy_of, float_layers_for_budget
 from camshaft.quantize.layers import quantizable_layers
 from camshaft.runtime.engine import Engine
 from camshaft.timing.compute import compute_seconds, seconds_by_step
-from camshaft.verification.feeds import VerificationFeeds, accepted_batches, feeds_for
+from camshaft.verification.feeds import FeedSource, VerificationFeeds, accepted_batches, feeds_for
 from camshaft.verification.original import with_original
 from camshaft.verification.verifier import Verifier
 
@@ -161,7 +163,8 @@ class _Build:
         feeds = self._feeds_for(built)
         found = _verifier_of(built).check(built.engine, feeds.inputs, feeds.source, feeds.spares())
         for _ in range(WIDENINGS if built.floats != "fp32" else 0):
-            if not found.inaccurate_on or not (faulty := self._nodes_needing_fp32(built, found.inaccurate_on)):
+            feed, may_be_noise = found.inaccurate_on, feeds.source is FeedSource.RANDOM and not found.has_failed
+            if not feed or not (faulty := self._nodes_needing_fp32(built, feed, may_be_noise)):
                 break
             self._widen(faulty, "fp32", f"kept in fp32, since verification failed in {built.floats}")
             built = self.compiled()
@@ -180,7 +183,8 @@ class _Build:
                 _measure_latency(built.engine, feeds.inputs[0])
         return built
 
-    def _nodes_needing_fp32(self, built: BuiltEngine, feed: Arrays) -> list[str]:
+    def _nodes_needing_fp32(self, built: BuiltEngine, feed: Arrays, may_be_noise: bool) -> list[str]:
+        """With `may_be_noise`, every layer agrees, and only made-up inputs show that their errors add up."""
         progress = self.context.progress
         progress.begin("Finding the layers that need fp32")
         options = dataclasses.replace(self.context.options, effort=0)
@@ -192,8 +196,10 @@ class _Build:
             return _verifier_of(tried).is_accurate(tried.engine, feed)
 
         known = {name_of(node) for node in self.model.ir.graph.all_nodes()}
-        suspects = out_of_range(self.model, [feed]) if built.floats == "fp16" else ()
-        faulty = layers_at_fault(built.engine.report.layers, suspects, passes) or ()
+        layers, stored = built.engine.report.layers, STORAGE_TYPES.get(built.floats, FLOAT16)  # TF32 has FP16's digits
+        is_noise = may_be_noise and amplifies_rounding(self.model, feed, stored)
+        suspects = out_of_range(self.model, [feed]) if built.floats == "fp16" and not is_noise else ()
+        faulty = layers_at_fault(first_layers(layers) if is_noise else layers, suspects, passes) or ()
         return [name for name in faulty if name in known and name not in self.widened]
 
     def complete_report(self, engine: Engine) -> None:

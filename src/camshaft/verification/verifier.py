@@ -54,9 +54,10 @@ class Verifier:
     def is_accurate(self, engine: Engine, feed: Arrays) -> bool:
         """Whether the engine needs no more precision on inputs that the reference is known to run."""
         try:
-            found = self._comparer.compare(
-                engine, feed, self._comparer.reference.run(feed, None), is_real=False, is_thorough=False
-            )
+            wanted = self._comparer.reference.run(feed, None)
+            if self._comparer.is_far_off(engine.run(feed), wanted):  # which spares judging the layers
+                return False
+            found = self._comparer.compare(engine, feed, wanted, is_real=False, is_thorough=False)
         except InputError:
             return False
         return found.finding is not Finding.WRONG and not found.needs_precision
