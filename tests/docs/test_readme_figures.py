@@ -25,7 +25,8 @@ def mean_and_worst(heading):
 
 
 def test_the_readme_s_speed_figures_are_the_measured_ones():
-    measured = [pair for heading in ("GPU", "CPU", "INT8 and BF16") for pair in mean_and_worst(heading)]
+    headings = "GPU", "Today's networks on a GPU", "CPU", "INT8 and BF16"
+    measured = [pair for heading in headings for pair in mean_and_worst(heading)]
     speed = section("README.md", "Speed")
     assert rows(speed) == measured
-    assert len(re.findall(RATIO, speed)) == 2 * len(measured) == 10
+    assert len(re.findall(RATIO, speed)) == 2 * len(measured) == 14
