@@ -11,7 +11,7 @@ from camshaft.ir.extents import bounds
 from camshaft.program.program import Kernel
 from camshaft.program.target import Feature, Target
 
-RESERVED_BYTES = 1024  # of shared memory, that the driver adds to each block's
+DRIVER_BYTES = 1024  # of shared memory, that the driver adds to each block's
 GRANULE = 128  # bytes, in which shared memory is handed out
 FEWEST_BYTES = 16 << 10  # a kernel with less has no pipeline of tiles: its blocks are short, and it may need L1
 LARGEST_SHARE = 2  # blocks for each SM, beyond which one more matters little
@@ -25,7 +25,7 @@ def spread_over_sms(kernels: Sequence[Kernel], after: Sequence[Sequence[int]], t
         share = _share(kernel, target)
         is_small = 0 < share <= LARGEST_SHARE and kernel.shared_bytes >= FEWEST_BYTES and not kernel.cooperative_blocks
         if is_small and after[number] and not _fits_beside(kernel, spread[max(after[number])], target):
-            too_much = (target.shared_bytes + RESERVED_BYTES) // (int(share) + 1) + GRANULE - RESERVED_BYTES
+            too_much = (target.shared_bytes + DRIVER_BYTES) // (int(share) + 1) + GRANULE - DRIVER_BYTES
             spread[number] = dataclasses.replace(kernel, shared_bytes=max(kernel.shared_bytes, too_much))
     return spread
 
@@ -38,5 +38,5 @@ def _share(kernel: Kernel, target: Target) -> float:
 def _fits_beside(kernel: Kernel, before: Kernel, target: Target) -> bool:
     """Whether every SM has room for a block while the kernel before is still running."""
     share = _share(before, target)
-    shared_bytes = share * (before.shared_bytes + RESERVED_BYTES) + kernel.shared_bytes
+    shared_bytes = share * (before.shared_bytes + DRIVER_BYTES) + kernel.shared_bytes
     return shared_bytes <= target.shared_bytes and share * before.warps + kernel.warps <= MOST_WARPS

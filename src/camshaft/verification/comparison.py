@@ -111,8 +111,8 @@ class Comparer:
 
     def is_far_off(self, got: Arrays, wanted: Arrays) -> bool:
         """Whether an output that no decision can flip is beyond the bound by a finite error."""
-        steady = (name for name in self._outputs if not self._may_jump(name))
-        return any(self.judge.bound < error_of(got[name], wanted[name]) < math.inf for name in steady)
+        beyond = (name for name in self._outputs if self.judge.bound < error_of(got[name], wanted[name]) < math.inf)
+        return not all(map(self._may_jump, beyond))
 
     def _blame(
         self, layer: TensorVerdict, differing: Mapping[str, str], errors: Mapping[str, float], feed: Arrays

@@ -45,7 +45,8 @@ class AttentionGenerator:
         self.tactic, self.op, self.code, self.result = tactic, op, code, code.layer.result
         self.queries, self.key_length = QueryRows(op, tactic.group), op.keys.shape[-1]
         self.grid = (*self.queries.matrices, ceil_divide(self.queries.count, tactic.block_m), splits)
-        self.pid = (code.program_id if tactic.skips else code.tile_number)(product(self.grid))
+        blocks = product(self.grid)
+        self.pid = code.program_id(blocks) if tactic.skips else code.tile_number(blocks)  # skipping has its own order
         *self.matrix, query_block, self.split = self._coordinates()
         self.rows = code.arange(query_block * tactic.block_m, tactic.block_m, self.queries.count, COLUMN)
         self.query = self.queries.query(self.matrix, self.rows)

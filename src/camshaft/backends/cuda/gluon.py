@@ -105,7 +105,7 @@ class GluonWriter(CudaWriter):
     def laid_out_like(self, tile: Tile, accumulator: Tile) -> Tile:
         return Tile(f"gl.convert_layout({tile}, {accumulator}.type.layout)", tile.dtype, tile.shape)
 
-    def with_open_layout(self, tile: Tile) -> Tile:
+    def with_auto_layout(self, tile: Tile) -> Tile:
         """A copy that takes its layout from the tiles that it meets, which must all have the same."""
         return self.variable(Tile(f"gl.convert_layout({tile}, gl.AutoLayout())", tile.dtype, tile.shape))
 

@@ -92,7 +92,7 @@ class Epilogue:
         for strip, part, accumulator in zip(self._strips, parts, sums, strict=True):
             staging = strip.staging[consumer] if strip.staging else None
             residual = [code.loaded_like(staging, accumulator).to(FLOAT32)] if staging and self._residual else []
-            by_row = [code.with_open_layout(each) for each in row_sums]
+            by_row = [code.with_auto_layout(each) for each in row_sums]
             values = epilogue(code, gemm, accumulator, part.row, part.batch, part.column, by_row + residual).values
             if staging and strip.result:
                 code.store_async(strip.result, self._origin(origin, column, strip), staging, values)
