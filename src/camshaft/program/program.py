@@ -16,6 +16,7 @@ OLDEST_CONVENTION = 1  # that still runs right; an engine of an older or a newer
 ALIGNMENT = 256  # bytes, of the arena's slots
 LARGEST_INDEX = 2**31 - 1  # of a GPU kernel that computes its indices in 32 bits
 INDEX_MARGIN = 2**20  # that its last tile may reach past the end of a tensor or a loop
+DIRECTIONS = 2  # a call's mark is its code times this, plus 1 if a GPU kernel may take its tiles backwards
 SIZE_TABLE = "\0sizes"  # the input of a segment that has each of its `device_sizes` at the dimension's number
 
 
@@ -50,8 +51,8 @@ class Kernel:
     """A compiled kernel. Its arguments are the operands, the status word, the mark to write there on a bad index,
     and the symbolic dimensions that `sizes` lists.
 
-    On a CPU, each thread has a workspace. On a GPU a task is a block, the launch's workspace and
-    counters follow the operands, and an odd mark lets the kernel take its tiles backwards.
+    On a CPU, each thread has a workspace. On a GPU a task is a block, and the launch's workspace and
+    counters follow the operands.
     """
 
     binary: bytes

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from camshaft.errors import InputError
 from camshaft.host.library.calls import CallBlock, CallSite, counter_offsets
 from camshaft.ir.extents import evaluate
-from camshaft.program.program import Kernel
+from camshaft.program.program import DIRECTIONS, Kernel
 
 
 class Enqueueable(Protocol):
@@ -42,7 +42,7 @@ class Schedule(ABC):
         status = ctypes.c_int64.from_address(self.context.bad_index)
         mark, status.value = status.value, 0
         if mark:
-            layer = self.calls[mark // 2 - 1].name
+            layer = self.calls[mark // DIRECTIONS - 1].name
             raise InputError(f"an index is out of range in {layer}; check the inputs that it comes from")
 
 

@@ -21,7 +21,7 @@ from camshaft.ir.layer import DeviceSizes, Layer, Operand
 from camshaft.ir.primitives import Map
 from camshaft.ir.rounding import decided_values
 from camshaft.ir.scalars import BOOL, FLOAT8, FLOAT32, HALF_TYPES, INT32, INT64, TRUE, UINT8, Scalar
-from camshaft.program.program import Kernel, TensorMap
+from camshaft.program.program import DIRECTIONS, Kernel, TensorMap
 from camshaft.program.target import Feature, Target
 
 # The parameters that follow the operands in every kernel; see `Kernel`.
@@ -58,7 +58,7 @@ class CudaWriter(IndexWriter):
         if self.layer.device_sizes or streamed <= L2_BYTES_PER_SM * self.target.units:
             return number
         backwards = self.index(count - 1 - number)
-        return self.position(where(Tile(f"{MARK} % 2 == 1", BOOL), backwards, self.index(number)), count)
+        return self.position(where(Tile(f"{MARK} % {DIRECTIONS} == 1", BOOL), backwards, self.index(number)), count)
 
     def tile_number(self, grid: Extent) -> Extent:
         """The tile of this thread block, in a grid that has one block for each."""

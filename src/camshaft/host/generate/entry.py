@@ -17,7 +17,7 @@ from camshaft.host.library import memory, plans
 from camshaft.host.library.context import Context, Status
 from camshaft.host.library.errors import StringAt, fail
 from camshaft.ir.extents import Extent, as_atom, variables
-from camshaft.program.program import Program, Segment
+from camshaft.program.program import DIRECTIONS, Program, Segment
 
 UNKNOWN = -1  # a size in an output's shape that depends on data
 NON_BLOCKING_STREAM = 1
@@ -124,7 +124,7 @@ class HostProgram:
             self._name_bad_index(context)
 
     def _fail_on_bad_index(self, context: Context) -> None:
-        code, context.bad_index[0] = context.bad_index[0] >> 1, 0
+        code, context.bad_index[0] = context.bad_index[0] // DIRECTIONS, 0
         names = [name.replace("\0", " ").encode(errors="backslashreplace").decode() for name in self.layout.layer_names]
         starts = table(itertools.accumulate((len(name.encode()) + 1 for name in names), initial=0))
         name = StringAt(text("\0".join(names)) + starts[code - 1])

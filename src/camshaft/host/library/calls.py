@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from camshaft.host.dsl import Field, Record, Words
 from camshaft.ir.extents import Extent, SymbolicDim, maximum
-from camshaft.program.program import Kernel, TensorMap
+from camshaft.program.program import DIRECTIONS, Kernel, TensorMap
 
 LARGEST_TMA_RANK = 5
 
@@ -101,7 +101,7 @@ class CallBlock:
             fields = {"function": site.function, "tasks": self.evaluate(kernel.tasks), "elements": site.elements}
             sizes = [self.evaluate(SymbolicDim(size).value) for size in kernel.sizes]
             if not self.on_gpu:
-                arguments = [*site.pointers, self.status, 2 * site.code, *sizes]
+                arguments = [*site.pointers, self.status, DIRECTIONS * site.code, *sizes]
                 fields |= {"work": site.work, "scratch": self.evaluate(kernel.workspace)}
             else:
                 own_counters = plus(self.counters, self.evaluate(counters))
@@ -140,10 +140,10 @@ class CallBlock:
 
 
 def _marks(sites: Sequence[CallSite]) -> list[int]:
-    """Twice each call's code, plus 1 if it is to take its tiles backwards, against the last call that it follows."""
+    """Each call takes its tiles in the opposite direction to the last call that it follows."""
     marks = list[int]()
     for site in sites:
-        marks.append(2 * site.code + (not site.after or marks[max(site.after)] % 2 == 0))
+        marks.append(DIRECTIONS * site.code + (not site.after or marks[max(site.after)] % DIRECTIONS == 0))
     return marks
 
 
