@@ -1,6 +1,7 @@
 """Chooses the values of the symbolic dimensions that kernels are tuned for, where the user gave none."""
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from camshaft.ir.extents import SymbolicDim, as_atom, evaluate, variables
@@ -9,6 +10,8 @@ from camshaft.ir.tensor import Tensor
 from camshaft.lowering.state_dims import StateDims
 
 GUESSES = (128, 64, 32, 256, 96, 160, 320, 512, 1024, 16, 8, 4, 2)  # for a symbolic dimension that is not the batch
+SEARCHED = sorted(range(2, 4097), key=lambda size: -math.gcd(size, 32))  # if no guess fits; round sizes come first
+MOST_SEARCHED_DIMS = 8
 
 
 def choose_opt_sizes(
@@ -32,11 +35,34 @@ def choose_opt_sizes(
         return {size.number: guess_one(size, *where) for size, where in sizes.items()} | dict(specified)
 
     guesses = [guess(length, 1) for length in GUESSES] + [guess(length, length) for length in GUESSES]
-    free = sorted(size.number for size in sizes if size.number not in specified)
-    adjusted = (each for sizes in guesses[:3] for each in _with_one_sum(sizes, free))
-    return next(
-        (each for each in itertools.chain(guesses, adjusted, [guess(1, 1)]) if guards_hold(guards, each)), guesses[0]
-    )
+    free = sorted((size for size in sizes if size.number not in specified), key=lambda size: size.number)
+
+    def fitting(wanted: Sequence[ShapeGuard]) -> Iterator[dict[int, int]]:
+        adjusted = (each for sizes in guesses[:3] for each in _with_one_sum(sizes, [dim.number for dim in free]))
+        candidates = itertools.chain(guesses, adjusted, _searched(guesses[0], free, wanted), [guess(1, 1)])
+        return (each for each in candidates if guards_hold(wanted, each))
+
+    # An image of one patch broadcasts against a table of positions, but is not what the model is for.
+    strict = [guard if guards_hold([guard], guesses[0]) else guard.without_broadcasting() for guard in guards]
+    return next(itertools.chain(fitting(strict), fitting(guards) if strict != list(guards) else ()), guesses[0])
+
+
+def _searched(
+    sizes: dict[int, int], free: Sequence[SymbolicDim], guards: Sequence[ShapeGuard]
+) -> Iterator[dict[int, int]]:
+    """Variants for a model that takes only the sizes it was traced at, such as 77 tokens or 224 x 224 pixels.
+
+    Dimensions of one size first change together, as the sides of a square image do, and then one by one.
+    """
+    broken = [guard for guard in guards if not guards_hold([guard], sizes)]
+    dims = [dim for dim in free if any(dim in guard.sizes for guard in broken)][:MOST_SEARCHED_DIMS]
+    quoted = [size for guard in broken for size in guard.quoted if isinstance(size, int) and size > 1]
+    alike = [[dim for dim in dims if sizes[dim.number] == size] for size in sorted({*sizes.values()}, reverse=True)]
+    for group in [*(each for each in alike if len(each) > 1), *([dim] for dim in dims)]:
+        own = [guard for guard in [*broken, *guards] if not guard.sizes.isdisjoint(group)]  # the broken fail soonest
+        values = (size for size in [*quoted, *SEARCHED] if all(dim.low <= size <= dim.high for dim in group))
+        variants = (sizes | {dim.number: size for dim in group} for size in values)
+        yield (sizes := next((each for each in itertools.chain([sizes], variants) if guards_hold(own, each)), sizes))
 
 
 def _with_one_sum(sizes: dict[int, int], free: Sequence[int]) -> Iterator[dict[int, int]]:

@@ -24,7 +24,7 @@ from camshaft.ir.compose import (
 )
 from camshaft.ir.dtypes import is_float
 from camshaft.ir.extents import LARGEST_SIZE, Compound, Extent, Shape, SymbolicDim, as_atom, at_most, bounds
-from camshaft.ir.guards import ShapeGuard
+from camshaft.ir.guards import DO_NOT_BROADCAST, ShapeGuard
 from camshaft.ir.host_ops import ReadSizes
 from camshaft.ir.indexing import axes, is_static
 from camshaft.ir.primitives import Map
@@ -197,7 +197,7 @@ class Node:
         common = self.inputs.resolved_broadcasts.get(common, common)
         for size in sizes:
             mismatch = (size - common) * (size - 1)
-            self.require(-mismatch * mismatch, "sizes {} and {} do not broadcast", size, common)
+            self.require(-mismatch * mismatch, DO_NOT_BROADCAST, size, common)
         return common
 
     def map(self, function: Callable[..., Scalar], *operands: Tensor) -> Tensor:

@@ -1,0 +1,30 @@
+"""Models that declare open dimensions, but take only the sizes that they were traced at."""
+
+import pytest
+from support.models import build, model, noise, weights
+
+PATCHES = """p = Conv<strides=[16,16]>(x, w) t = Reshape(p, tokens) y = Add(t, places)"""
+TRACED = {
+    "a table of positions": (model("y = Add(x, places)", {"x": ["N", "T", 4]}, places=noise(77, 4)), (1, 77)),
+    "a square of patches": (
+        model(PATCHES, {"x": ["N", 3, "H", "W"]}, w=weights(4, 3, 16, 16), tokens=[0, 4, -1], places=noise(4, 196)),
+        (1, 224, 224),
+    ),
+    "an oblong grid": (model("y = Mul(x, grid)", {"x": ["N", 2, "H", "W"]}, grid=noise(45, 80)), (1, 45, 80)),
+    "a long signal": (model("y = Mul(x, window)", {"x": ["N", "T"]}, window=noise(16000)), (1, 16000)),
+    "a query against a database": (model("y = Sub(x, rows)", {"x": ["N", 4]}, rows=noise(50, 4)), (1,)),
+    "a batch": (model("y = Concat<axis=1>(x, first)", {"x": ["N", "T"]}, first=noise(3, 1)), (3, 128)),
+}
+
+
+@pytest.mark.parametrize("name", TRACED)
+def test_it_is_tuned_and_verified_at_those_sizes(name):
+    proto, sizes = TRACED[name]
+    engine = build(proto, verify=True)
+    assert engine.program.opt_sizes == sizes
+    assert engine.report.verification.outcome == "passed"
+
+
+def test_a_given_size_is_kept():
+    proto = model("c = Concat<axis=1>(x, z) y = Add(c, places)", {"x": [1, "A"], "z": [1, "B"]}, places=noise(77))
+    assert build(proto, shapes={"x": ((1, 1), (1, 7), (1, 50))}).program.opt_sizes == (7, 70)
