@@ -124,3 +124,9 @@ def test_a_bf16_model_is_verified_layer_by_layer_on_floats():
     check = build(network("Tanh"), verify=True).report.verification
     assert (check.outcome, "small values and" in check.detail, "not covered" in check.detail) == ("passed", True, False)
     assert verification(read_model(network("Tanh")), build(network("Softsign"))).outcome == "failed"
+
+
+def test_a_refusal_names_the_operator_and_leaves_out_the_source_of_onnx_runtime():
+    proto = model("y = Add(x, z)", {"x": [2], "z": ["N"]})
+    with pytest.raises(NoReferenceError, match=r"^ONNX Runtime failed in Add \(Attempting to broadcast"):
+        Reference(read_model(proto)).run({"x": noise(2), "z": noise(3)}, None)

@@ -25,17 +25,36 @@ def open_reference(model: Model) -> Any:
 
 
 def as_reference(model: Model) -> Model:
-    """Returns the model, or an equal one on which ONNX Runtime takes no inexact shortcut."""
+    """Returns the model, or an equal one that ONNX Runtime accepts and on which it takes no inexact shortcut."""
     model = without_plugins(model)
     op_types = {node.op_type for node in model.ir.graph.all_nodes()}
-    if not op_types.isdisjoint(["MatMulNBits", *INT8_GEMMS]):
+    if not op_types.isdisjoint(["MatMulNBits", "Attention", "RotaryEmbedding", *INT8_GEMMS]):
         model = model.copy()
-        for node in model.ir.graph.all_nodes():
+        for node in list(model.ir.graph.all_nodes()):
             if node.op_type == "MatMulNBits":
                 node.attributes.pop("accuracy_level", None)  # it would let the reference round its activations
             if node.op_type in INT8_GEMMS:
                 _make_weights_unsigned(model, node, *INT8_GEMMS[node.op_type])
+            if (node.domain, node.op_type) == ("", "Attention"):
+                _expand_input(node, 3, axis=-2, axes_after=1)  # the mask, for each query
+            if (node.domain, node.op_type) == ("", "RotaryEmbedding") and not any(node.inputs[3:]):
+                for table in 1, 2:  # without positions, for each sample
+                    _expand_input(node, table, axis=0, axes_after=2)
     return model
+
+
+def _expand_input(node: ir.Node, at: int, axis: int, axes_after: int) -> None:
+    """Broadcasts an input along an `axis` of the first one, which PyTorch's exports expect and ONNX Runtime refuses."""
+    if not node.graph or not (operand := dict(enumerate(node.inputs)).get(at)):
+        return
+    size = ir.node("Shape", node.inputs[:1], {"start": axis, "end": axis + 1})
+    ones = ir.node("Constant", [], {"value_ints": [1] * axes_after})
+    shape = ir.node("Concat", [*size.outputs, *ones.outputs], {"axis": 0})
+    added = [size, ones, shape, expand := ir.node("Expand", [operand, *shape.outputs])]
+    for each in added:
+        each.name = each.outputs[0].name = f"expanded/{id(node)}/{at}/{each.op_type}"
+    node.graph.insert_before(node, added)
+    node.replace_input_with(at, expand.outputs[0])
 
 
 def _make_weights_unsigned(

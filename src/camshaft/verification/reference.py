@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import re
 import threading
 from typing import Any
 
@@ -69,5 +70,8 @@ class Reference:
 
 
 def _rejection(error: Exception) -> NoReferenceError:
-    reason = " ".join(str(error).rpartition("Status Message:")[2].split())
-    return NoReferenceError(ReferenceFailure.REJECTED, f"ONNX Runtime failed ({reason[-200:]})")
+    """Keeps the operator and the reason, without the place in ONNX Runtime's source and the assertion there."""
+    text = " ".join(str(error).split())
+    reason = re.sub(r".*(Status Message:|was false\.) (?=.)", "", text)
+    where = "".join(f" in {op_type}" for op_type in re.findall(r"while running (\w+) node", text)[-1:])
+    return NoReferenceError(ReferenceFailure.REJECTED, f"ONNX Runtime failed{where} ({reason[-200:]})")
