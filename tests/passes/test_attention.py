@@ -140,3 +140,23 @@ def test_constant_indices_are_stored_along_the_keys(device, monkeypatch):
     agrees(model(body, feed, buckets=np.arange(19 * 11).reshape(1, 19, 11) % 5), feed, device=device)
     ((table,),) = ([x for x in placed.layer.operands if x.is_constant] for placed in seen)
     assert (table.dtype, table.shape[1:], table.strides[1:]) == (np.int32, (19, 11), (1, 19))
+
+
+def channels_first(outputs="y"):
+    """As in YOLO11: the pixels are the last dimension, and the probabilities multiply the values from the right."""
+    body = """c = Conv(x, w) h = Reshape(c, split) q, k, v = Split<axis=2>(h, widths) t = Transpose<perm=[0,1,3,2]>(q)
+        a = MatMul(t, k) p = Softmax(a) r = Transpose<perm=[0,1,3,2]>(p) m = MatMul(v, r) g = Mul(m, gain)
+        image = Reshape(g, merge) y = Conv(image, u)"""
+    sizes = {"split": [0, 2, 40, 35], "widths": [8, 8, 24], "merge": [0, 48, 5, 7]}
+    constants = {"w": weights(80, 16, 1, 1), "u": weights(16, 48, 1, 1), "gain": noise(2, 24, 35)}
+    return model(body, {"x": ["N", 16, 5, 7]}, outputs, **sizes, **constants), {"x": noise(3, 16, 5, 7)}
+
+
+def test_channels_before_pixels(device):
+    found = kinds(agrees(*channels_first(), device=device))
+    assert [kind for kind in found if kind != "Map"] == ["Conv 1x1", "Attention", "Conv 1x1"]
+
+
+@pytest.mark.parametrize("kept", ["p", "r"])
+def test_transposed_probabilities_that_are_outputs_too(kept):
+    assert "Attention" not in kinds(agrees(*channels_first(f"y, {kept}")))

@@ -30,6 +30,7 @@ SIMPLIFYING = (
     split_reductions.normalize_groups_by_channel,
 )
 FUSING_EPILOGUES = (simplify.drop_repeated_activation, fuse.fuse_epilogue, fuse.map_before_view, fuse.inline_map)
+FINDING_PATTERNS = (split_merged_heads, attention.fuse_attention, attention.fuse_transposed_attention)
 FUSING_THE_REST = (
     fuse.fuse_rows,
     fuse.chain_rows,
@@ -81,7 +82,7 @@ def optimize(
     graph = mark_exact(graph)  # only now does a leaky ReLU of several nodes show that it decides nothing
     phase("fold scaling", simplify.fold_scaling, fold_requantization, simplify.multiply_by_reciprocal)
     phase("reshape convolutions", convolve_before_average, stem_rule(lambda x: precisions.of(x) in STORAGE_TYPES))
-    phase("find patterns", split_merged_heads, attention.fuse_attention, *device_rules)
+    phase("find patterns", *FINDING_PATTERNS, *device_rules)
     phase("merge siblings", sibling_rule(graph))
     phase("fuse the rest", *FUSING_THE_REST)
     phase("fuse after norms", normalize_in_reader)

@@ -80,6 +80,22 @@ def fuse_attention(tensor: Tensor, context: RewriteContext) -> Outcome:
     return with_batch(compose.make(attention, batch + tensor.shape[-2:], tensor.dtype), tensor.shape[:-2])
 
 
+def fuse_transposed_attention(tensor: Tensor, context: RewriteContext) -> Outcome:
+    """Matches `V @ softmax(Q @ K).T`, as convolutional networks write it, whose channels come before their pixels."""
+    vp, order = tensor.op, (*range(tensor.rank - 2), tensor.rank - 1, tensor.rank - 2)
+    if not isinstance(vp, MatMul) or vp.x.rank != vp.weights.rank or not isinstance(view := vp.weights.op, View):
+        return None
+    if not isinstance(view.source.op, Normalize) or compose.transpose(vp.weights, order) is not view.source:
+        return None
+    if declined := context.decline_if_shared(vp.weights):
+        return declined
+    shape = tuple(tensor.shape[at] for at in order)
+    body = scalars.substitute(vp.body, bind(axes(tensor.shape), [axes(shape)[at] for at in order]))
+    pv = dataclasses.replace(vp, body=body, x=view.source, weights=compose.transpose(vp.x, order))
+    fused = fuse_attention(compose.make(pv, shape, tensor.dtype), context)
+    return compose.transpose(fused, order) if isinstance(fused, Tensor) else fused
+
+
 def _logits_of(softmax: Normalize) -> Tensor | None:
     """The GEMM, or the view of one, that a normalisation reduces."""
     reduced = (node.value for node in walk(softmax.reductions[0].term) if node.is_load)
