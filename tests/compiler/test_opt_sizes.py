@@ -3,13 +3,23 @@
 import pytest
 from support.models import build, model, noise, weights
 
-PATCHES = """p = Conv<strides=[16,16]>(x, w) t = Reshape(p, tokens) y = Add(t, places)"""
+PATCHES = "p = Conv<strides=[16,16]>(x, w) t = Reshape(p, tokens) y = Add(t, places)"
+WINDOWS = "p = Conv<strides=[4,4]>(x, w) y = Reshape(p, windows)"
 TRACED = {
     "a table of positions": (model("y = Add(x, places)", {"x": ["N", "T", 4]}, places=noise(77, 4)), (1, 77)),
     "a square of patches": (
         model(PATCHES, {"x": ["N", 3, "H", "W"]}, w=weights(4, 3, 16, 16), tokens=[0, 4, -1], places=noise(4, 196)),
         (1, 224, 224),
     ),
+    "windows that a large batch would fill too": (
+        model("y = Reshape(x, windows)", {"x": ["N", 2, "H", "W"]}, windows=[-1, 2, 224, 224]),
+        (1, 224, 224),
+    ),
+    "windows that an image without patches would fill too": (
+        model(WINDOWS, {"x": ["N", 3, "H", "W"]}, w=weights(4, 3, 4, 4), windows=[-1, 4, 7]),
+        (1, 112, 112),
+    ),
+    "any multiple of an odd size": (model("y = Reshape(x, frames)", {"x": ["N", "T"]}, frames=[0, -1, 125]), (1, 125)),
     "an oblong grid": (model("y = Mul(x, grid)", {"x": ["N", 2, "H", "W"]}, grid=noise(45, 80)), (1, 45, 80)),
     "a long signal": (model("y = Mul(x, window)", {"x": ["N", "T"]}, window=noise(16000)), (1, 16000)),
     "a query against a database": (model("y = Sub(x, rows)", {"x": ["N", 4]}, rows=noise(50, 4)), (1,)),

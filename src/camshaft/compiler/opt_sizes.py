@@ -10,8 +10,11 @@ from camshaft.ir.tensor import Tensor
 from camshaft.lowering.state_dims import StateDims
 
 GUESSES = (128, 64, 32, 256, 96, 160, 320, 512, 1024, 16, 8, 4, 2)  # for a symbolic dimension that is not the batch
-SEARCHED = sorted(range(2, 4097), key=lambda size: -math.gcd(size, 32))  # if no guess fits; round sizes come first
-MOST_SEARCHED_DIMS = 8
+ROUND, LONGEST_SEARCHED, MOST_SEARCHED_DIMS = 32, 4096, 8
+# Sizes near the first guess come first. Each factor of 2 makes up for a fifth of an octave.
+SEARCHED = sorted(
+    range(2, LONGEST_SEARCHED + 1), key=lambda n: abs(math.log2(n / GUESSES[0])) - math.log2(math.gcd(n, ROUND)) / 5
+)
 
 
 def choose_opt_sizes(
@@ -34,35 +37,40 @@ def choose_opt_sizes(
 
         return {size.number: guess_one(size, *where) for size, where in sizes.items()} | dict(specified)
 
-    guesses = [guess(length, 1) for length in GUESSES] + [guess(length, length) for length in GUESSES]
+    first = guess(GUESSES[0], 1)
     free = sorted((size for size in sizes if size.number not in specified), key=lambda size: size.number)
+    broken = [guard for guard in guards if not guards_hold([guard], first)]
+    suspects = [dim for dim in free if any(dim in guard.sizes for guard in broken)]
+    if not suspects:
+        return first
+    # A model that was traced may take only one size, such as 77 tokens or 224 x 224 pixels.
+    quoted = {size for guard in broken for size in guard.quoted if isinstance(size, int) and size > LONGEST_SEARCHED}
+    lengths = list(dict.fromkeys([*(length for length in GUESSES if length >= ROUND), *SEARCHED, *sorted(quoted)]))
 
     def fitting(wanted: Sequence[ShapeGuard]) -> Iterator[dict[int, int]]:
-        adjusted = (each for sizes in guesses[:3] for each in _with_one_sum(sizes, [dim.number for dim in free]))
-        candidates = itertools.chain(guesses, adjusted, _searched(guesses[0], free, wanted), [guess(1, 1)])
+        candidates = itertools.chain(
+            (guess(length, 1) for length in lengths),
+            (guess(length, length) for length in GUESSES),
+            (each for length in GUESSES[:3] for each in _with_one_sum(guess(length, 1), [x.number for x in free])),
+            _one_by_one(first, suspects[:MOST_SEARCHED_DIMS], lengths, wanted),
+            [guess(1, 1)],
+        )
         return (each for each in candidates if guards_hold(wanted, each))
 
     # An image of one patch broadcasts against a table of positions, but is not what the model is for.
-    strict = [guard if guards_hold([guard], guesses[0]) else guard.without_broadcasting() for guard in guards]
-    return next(itertools.chain(fitting(strict), fitting(guards) if strict != list(guards) else ()), guesses[0])
+    strict = [guard.without_broadcasting() for guard in broken]
+    orders = [strict, broken] if strict != broken else [broken]  # those that fail soonest come first
+    return next((each for leading in orders for each in fitting([*leading, *guards])), first)
 
 
-def _searched(
-    sizes: dict[int, int], free: Sequence[SymbolicDim], guards: Sequence[ShapeGuard]
+def _one_by_one(
+    sizes: dict[int, int], dims: Sequence[SymbolicDim], lengths: Sequence[int], guards: Sequence[ShapeGuard]
 ) -> Iterator[dict[int, int]]:
-    """Variants for a model that takes only the sizes it was traced at, such as 77 tokens or 224 x 224 pixels.
-
-    Dimensions of one size first change together, as the sides of a square image do, and then one by one.
-    """
-    broken = [guard for guard in guards if not guards_hold([guard], sizes)]
-    dims = [dim for dim in free if any(dim in guard.sizes for guard in broken)][:MOST_SEARCHED_DIMS]
-    quoted = [size for guard in broken for size in guard.quoted if isinstance(size, int) and size > 1]
-    alike = [[dim for dim in dims if sizes[dim.number] == size] for size in sorted({*sizes.values()}, reverse=True)]
-    for group in [*(each for each in alike if len(each) > 1), *([dim] for dim in dims)]:
-        own = [guard for guard in [*broken, *guards] if not guard.sizes.isdisjoint(group)]  # the broken fail soonest
-        values = (size for size in [*quoted, *SEARCHED] if all(dim.low <= size <= dim.high for dim in group))
-        variants = (sizes | {dim.number: size for dim in group} for size in values)
-        yield (sizes := next((each for each in itertools.chain([sizes], variants) if guards_hold(own, each)), sizes))
+    """Gives one dimension after another the first of the lengths that satisfies its own guards."""
+    for dim in dims:
+        own = [guard for guard in guards if dim in guard.sizes]
+        variants = (sizes | {dim.number: size} for size in [sizes[dim.number], *lengths] if dim.low <= size <= dim.high)
+        yield (sizes := next((each for each in variants if guards_hold(own, each)), sizes))
 
 
 def _with_one_sum(sizes: dict[int, int], free: Sequence[int]) -> Iterator[dict[int, int]]:
