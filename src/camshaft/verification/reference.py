@@ -72,6 +72,6 @@ class Reference:
 def _rejection(error: Exception) -> NoReferenceError:
     """Keeps the operator and the reason, without the place in ONNX Runtime's source and the assertion there."""
     text = " ".join(str(error).split())
-    reason = re.sub(r".*(Status Message:|was false\.) (?=.)", "", text)
+    reason = re.sub(r"^.*(Status Message:|was false\.) (?=.)", "", text)
     where = "".join(f" in {op_type}" for op_type in re.findall(r"while running (\w+) node", text)[-1:])
     return NoReferenceError(ReferenceFailure.REJECTED, f"ONNX Runtime failed{where} ({reason[-200:]})")
