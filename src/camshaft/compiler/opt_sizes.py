@@ -11,10 +11,6 @@ from camshaft.lowering.state_dims import StateDims
 
 GUESSES = (128, 64, 32, 256, 96, 160, 320, 512, 1024, 16, 8, 4, 2)  # for a symbolic dimension that is not the batch
 ROUND, LONGEST_SEARCHED, MOST_SEARCHED_DIMS = 32, 4096, 8
-# Sizes near the first guess come first. Each factor of 2 makes up for a fifth of an octave.
-SEARCHED = sorted(
-    range(2, LONGEST_SEARCHED + 1), key=lambda n: abs(math.log2(n / GUESSES[0])) - math.log2(math.gcd(n, ROUND)) / 5
-)
 
 
 def choose_opt_sizes(
@@ -43,11 +39,10 @@ def choose_opt_sizes(
     suspects = [dim for dim in free if any(dim in guard.sizes for guard in broken)]
     if not suspects:
         return first
-    # A model that was traced may take only one size, such as 77 tokens or 224 x 224 pixels.
-    quoted = {size for guard in broken for size in guard.quoted if isinstance(size, int) and size > LONGEST_SEARCHED}
-    lengths = list(dict.fromkeys([*(length for length in GUESSES if length >= ROUND), *SEARCHED, *sorted(quoted)]))
+    lengths = _lengths_to_try(broken)
 
-    def fitting(wanted: Sequence[ShapeGuard]) -> Iterator[dict[int, int]]:
+    def fitting(leading: Sequence[ShapeGuard]) -> Iterator[dict[int, int]]:
+        wanted = [*leading, *guards]  # those that are likely to fail are checked first
         candidates = itertools.chain(
             (guess(length, 1) for length in lengths),
             (guess(length, length) for length in GUESSES),
@@ -59,8 +54,19 @@ def choose_opt_sizes(
 
     # An image of one patch broadcasts against a table of positions, but is not what the model is for.
     strict = [guard.without_broadcasting() for guard in broken]
-    orders = [strict, broken] if strict != broken else [broken]  # those that fail soonest come first
-    return next((each for leading in orders for each in fitting([*leading, *guards])), first)
+    return next(itertools.chain(fitting(strict), fitting(broken) if strict != broken else ()), first)
+
+
+def _lengths_to_try(broken: Iterable[ShapeGuard]) -> list[int]:
+    """Any of them may be the only one that a traced model takes, such as 77 tokens or 224 pixels."""
+
+    def distance(length: int) -> float:
+        """In octaves from the first guess. Each factor of 2 makes up for a fifth of one."""
+        return abs(math.log2(length / GUESSES[0])) - math.log2(math.gcd(length, ROUND)) / 5
+
+    usual = (length for length in GUESSES if length >= ROUND)
+    quoted = {size for guard in broken for size in guard.quoted if isinstance(size, int) and size > LONGEST_SEARCHED}
+    return list(dict.fromkeys([*usual, *sorted(range(2, LONGEST_SEARCHED + 1), key=distance), *sorted(quoted)]))
 
 
 def _one_by_one(

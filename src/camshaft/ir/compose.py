@@ -209,6 +209,10 @@ def transpose(source: Tensor, order: Sequence[int]) -> Tensor:
     return view(source, shape, index, tuple(there[dimension] for dimension in order))
 
 
+def matrix_transpose(source: Tensor) -> Tensor:
+    return transpose(source, (*range(source.rank - 2), source.rank - 1, source.rank - 2))
+
+
 def narrow(source: Tensor, dimension: int, start: Extent, count: Extent, step: int = 1) -> Tensor:
     """A slice of `count` elements along one dimension."""
     shape = replaced(source.shape, dimension, count)

@@ -3,7 +3,7 @@
 import collections
 
 from camshaft.errors import ModelError
-from camshaft.ir.compose import expand, make, narrow, reshape, transpose, view
+from camshaft.ir.compose import expand, make, matrix_transpose, narrow, reshape, transpose, view
 from camshaft.ir.extents import product
 from camshaft.ir.indexing import axes
 from camshaft.ir.primitives import MatMul
@@ -41,8 +41,7 @@ def gemm(
 
     if b.rank != 2:
         raise ModelError("its second operand must be a matrix")
-    swapped = (*range(a.rank - 2), a.rank - 1, a.rank - 2)
-    y = matmul(node, transpose(a, swapped) if transA and a.rank > 1 else a, transpose(b, (1, 0)) if transB else b)
+    y = matmul(node, matrix_transpose(a) if transA and a.rank > 1 else a, matrix_transpose(b) if transB else b)
     if c is None or beta == 0:
         return node.map(lambda total: times(total, alpha), y)
     return node.map(lambda total, shift: times(total, alpha) + times(shift, beta), y, c)

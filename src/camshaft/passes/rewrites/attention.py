@@ -10,6 +10,7 @@ from camshaft.ir.scalars import FALSE, FLOAT32, HALF_TYPES, ROUNDINGS, Scalar, a
 from camshaft.ir.tensor import Tensor
 from camshaft.passes.driver import Declined, Outcome, RewriteContext
 from camshaft.passes.rewrites.heads import at_batch, before_regrouping, with_batch
+from camshaft.passes.rewrites.transposed import transposed_gemm
 
 WIDEST_HEAD = 256
 
@@ -82,18 +83,15 @@ def fuse_attention(tensor: Tensor, context: RewriteContext) -> Outcome:
 
 def fuse_transposed_attention(tensor: Tensor, context: RewriteContext) -> Outcome:
     """Matches `V @ softmax(Q @ K).T`, as convolutional networks write it, whose channels come before their pixels."""
-    vp, order = tensor.op, (*range(tensor.rank - 2), tensor.rank - 1, tensor.rank - 2)
+    vp = tensor.op
     if not isinstance(vp, MatMul) or vp.x.rank != vp.weights.rank or not isinstance(view := vp.weights.op, View):
         return None
-    if not isinstance(view.source.op, Normalize) or compose.transpose(vp.weights, order) is not view.source:
+    if not isinstance(view.source.op, Normalize) or compose.matrix_transpose(vp.weights) is not view.source:
         return None
     if declined := context.decline_if_shared(vp.weights):
         return declined
-    shape = tuple(tensor.shape[at] for at in order)
-    body = scalars.substitute(vp.body, bind(axes(tensor.shape), [axes(shape)[at] for at in order]))
-    pv = dataclasses.replace(vp, body=body, x=view.source, weights=compose.transpose(vp.x, order))
-    fused = fuse_attention(compose.make(pv, shape, tensor.dtype), context)
-    return compose.transpose(fused, order) if isinstance(fused, Tensor) else fused
+    fused = fuse_attention(transposed_gemm(tensor, vp), context)
+    return compose.matrix_transpose(fused) if isinstance(fused, Tensor) else fused
 
 
 def _logits_of(softmax: Normalize) -> Tensor | None:

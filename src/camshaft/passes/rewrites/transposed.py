@@ -92,10 +92,17 @@ def swap_operands(tensor: Tensor, context: RewriteContext) -> Tensor | None:
     op = tensor.op
     if not isinstance(op, MatMul) or not isinstance(op.weights.op, View) or tensor.rank != 2:
         return None
-    stored, (rows, columns) = compose.transpose(op.weights, (1, 0)), tensor.shape
+    stored, (rows, columns) = compose.matrix_transpose(op.weights), tensor.shape
     has_few_rows = at_most(rows, MOST_SWAPPED_ROWS) and 8 * context.hint(rows) <= context.hint(columns)
     if isinstance(stored.op, View) or not has_few_rows or not is_float(op.x.dtype):
         return None
-    body = substitute(op.body, bind(axes(tensor.shape), axes((columns, rows))[::-1]))
-    turned = dataclasses.replace(op, x=stored, weights=compose.transpose(op.x, (1, 0)), body=body)
-    return compose.transpose(compose.make(turned, (columns, rows), tensor.dtype), (1, 0))
+    return compose.matrix_transpose(transposed_gemm(tensor, op))
+
+
+def transposed_gemm(tensor: Tensor, op: MatMul[Tensor]) -> Tensor:
+    """The transpose of `x @ weights` as the GEMM `weights.T @ x.T`, with the same epilogue."""
+    shape = (*tensor.shape[:-2], tensor.shape[-1], tensor.shape[-2])
+    *batch, column, row = axes(shape)
+    body = substitute(op.body, bind(axes(tensor.shape), (*batch, row, column)))
+    x, weights = compose.matrix_transpose(op.weights), compose.matrix_transpose(op.x)
+    return compose.make(dataclasses.replace(op, x=x, weights=weights, body=body), shape, tensor.dtype)
