@@ -60,7 +60,7 @@ def _as_tma_attention(layer: Layer, context: TacticContext) -> Attention[Operand
     op = layer.op
     if not isinstance(op, Attention) or not context.target.has(Feature.TMA) or layer.device_sizes:
         return None
-    is_long = context.hint(op.queries.shape[-2]) >= 64 and context.hint(op.keys.shape[-1]) > 128
+    is_long = context.hint(op.queries.shape[-2]) >= 64 and context.hint(op.keys.shape[-1]) >= 128
     is_16_bit = op.keys.dtype == op.values.dtype in HALF_TYPES
     return op if is_long and is_16_bit and tma_layout(op.keys, True) and tma_layout(op.values, False) else None
 
