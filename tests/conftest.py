@@ -10,6 +10,7 @@ from support.requirements import needs_triton
 
 from camshaft import DeviceError
 from camshaft.autotune.worker_pool import WORKERS
+from camshaft.program.target import Feature
 from camshaft.runtime import devices
 from camshaft.runtime.cpu.targets import supported_instruction_sets
 from camshaft.runtime.devices import open_device
@@ -112,6 +113,13 @@ def device(request):
 @pytest.fixture(params=["simulated", "gpu"])
 def any_gpu(request):
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def hopper(any_gpu):
+    if not open_device(any_gpu).target.has(Feature.TMA):
+        pytest.skip("this GPU has no TMA")
+    return any_gpu
 
 
 @pytest.fixture(params=["cpu", "gpu"])

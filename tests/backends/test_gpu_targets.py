@@ -10,7 +10,7 @@ import sys
 
 import numpy as np
 import pytest
-from support.family_cases import CASES, gate, separable, squeeze_excite
+from support.family_cases import CASES, gate, post_norm, separable, squeeze_excite
 from support.models import build, kinds, model
 from support.requirements import needs_triton
 
@@ -22,6 +22,7 @@ from camshaft.backends.cuda import attention_offers, gemm_offers, ws_gemm_offers
 from camshaft.backends.cuda.attention import FlashAttention
 from camshaft.backends.cuda.tensor_cores import Math
 from camshaft.compiler import grouping
+from camshaft.ir.primitives import GemmNorm
 from camshaft.program.known_targets import GPUS
 from camshaft.program.report import Rejection
 from camshaft.program.target import Feature
@@ -71,6 +72,7 @@ def test_the_cases_cover_every_family():
         "WarpSpecializedGemm",
         "FusedMlp",
         "BackToBackGemm",
+        "WholeRowGemm",
         *(tactic for *_, tactics in CASES.values() for tactic in tactics),
     )
     for family in cuda.BACKEND.families:
@@ -135,11 +137,11 @@ def test_gluon_builds_for_hopper(case, precision, tactic, monkeypatch):
 
 
 @pytest.mark.skipif(not EVERYTHING, reason="set CAMSHAFT_TEST_TARGETS=all")
-def test_a_folded_norm_builds_in_gluon_with_a_gate_and_two_strips(monkeypatch):
+def test_a_folded_norm_builds_in_gluon_with_a_gate_and_three_strips(monkeypatch):
     """Each half of each strip has its own register layout."""
     monkeypatch.setitem(GPUS, "sm_90", dataclasses.replace(GPUS["sm_90"], device_name="some GPU"))
     monkeypatch.setattr(grouping, "saving", lambda *_: 1)
-    monkeypatch.setattr(ws_gemm_offers, "CONFIGS", [ws_gemm_offers.Config(64, (128, 64))])
+    monkeypatch.setattr(ws_gemm_offers, "CONFIGS", [ws_gemm_offers.Config(64, 192)])
     families = [ws_gemm_offers.offer, *cuda.BACKEND.families]
     monkeypatch.setattr(cuda, "BACKEND", dataclasses.replace(cuda.BACKEND, families=families))
     (launch,) = launches(build(gate(has_norm=True)[0], "auto", target="sm_90", effort=1))
@@ -155,6 +157,18 @@ def test_fusion_groups_build(name, monkeypatch):
     engines = [build(proto, "auto", target=name, precision="fp16", effort=1) for proto in models]
     assert [kinds(each)[-2:] for each in engines] == [["BackToBack", "MatMul"], ["Conv 1x1", "MatMul"]][: len(models)]
     assert not [trial for each in engines for layer in each.report.layers for trial in layer.trials if trial.problem]
+
+
+@pytest.mark.parametrize(("name", "width"), [("sm_90", 760), *([("sm_90", 88), ("sm_86", 1000)] if EVERYTHING else [])])
+def test_a_gemm_with_its_norm_builds(name, width, monkeypatch):
+    """On Hopper its strips are three, so the merging of their wgmmas meets this release of Triton too."""
+    monkeypatch.setitem(GPUS, name, dataclasses.replace(GPUS[name], device_name="some GPU"))
+    monkeypatch.setattr(grouping, "saving", lambda group, *_: isinstance(group.step.op, GemmNorm))
+    monkeypatch.setattr(ws_gemm_offers, "CONFIGS", [ws_gemm_offers.Config(64, 192 if width > 192 else 96)])
+    engine = build(post_norm(width)[0], "auto", target=name, precision="fp16", effort=1)
+    (layer,) = (each for each in engine.report.layers if each.kind == "GemmNorm")
+    assert layer.tactic.startswith("NormalizingGemm" if name == "sm_90" else "WholeRowGemm")
+    assert not [trial for trial in layer.trials if trial.problem]
 
 
 def test_a_family_falls_back_on_its_smallest_tactic_and_not_on_loops(monkeypatch):

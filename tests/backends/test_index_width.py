@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from support import rotary_cases
-from support.family_cases import squeeze_excite
+from support.family_cases import post_norm, squeeze_excite
 from support.kernel_cases import CASES
 from support.models import agrees, build, kinds, model, noise, weights
 from support.tactics import each_tactic, first_offered, forcing
@@ -93,3 +93,6 @@ def test_fused_gemms_agree_in_64_bits(simulated, with_width, monkeypatch):
             squeeze_excite([1, 8, 5, 4]), {"x": noise(1, 8, 5, 4)}, device=simulated, precision="fp16", effort=1
         )
     assert kinds(engine)[-2:] == ["BackToBack", "MatMul"]
+    proto, feeds = post_norm(40)
+    with forcing("", first_offered):
+        assert "GemmNorm" in kinds(agrees(proto, *feeds, device=simulated, precision="fp16", effort=1, tolerance=1e-2))

@@ -61,7 +61,7 @@ def test_int8_outputs_that_are_stored_one_by_one(gpu, monkeypatch):
     """With this tile, ptxas once wrote 255 for every result."""
     proto, feeds = copy.deepcopy(quantized_cases.CASES["64 filters"])
     proto.graph.node[-1].input[0] = "r"
-    monkeypatch.setattr(ws_gemm_offers, "CONFIGS", [ws_gemm_offers.Config(128, (64,), swap_ab=True)])
+    monkeypatch.setattr(ws_gemm_offers, "CONFIGS", [ws_gemm_offers.Config(128, 64, swap_ab=True)])
     monkeypatch.setattr(gemm_offers, "as_gemm", lambda layer: None)
     agrees(proto, *feeds, device=gpu)
 

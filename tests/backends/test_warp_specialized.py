@@ -12,19 +12,10 @@ from support.tactics import forcing
 from camshaft.backends.cuda import attention_offers, ws_gemm_offers
 from camshaft.backends.cuda.ws_gemm_offers import CONFIGS, Config
 from camshaft.compiler import grouping
-from camshaft.program.target import Feature
-from camshaft.runtime.devices import open_device
 
-PING_PONG, COOPERATIVE = Config(64, (64, 32)), Config(64, (64,), 3, is_cooperative=True)
-SWAPPED, SINGLE = Config(128, (64,), swap_ab=True), Config(64, (32,), 1, k_factor=2)
-HALOS = [Config(128, (32,), has_halo=True), Config(128, (64,), swap_ab=True, has_halo=True)]
-
-
-@pytest.fixture
-def hopper(any_gpu):
-    if not open_device(any_gpu).target.has(Feature.TMA):
-        pytest.skip("this GPU has no TMA")
-    return any_gpu
+PING_PONG, COOPERATIVE = Config(64, 96), Config(64, 64, 3, is_cooperative=True)
+SWAPPED, SINGLE = Config(128, 64, swap_ab=True), Config(64, 32, 1, k_factor=2)
+HALOS = [Config(128, 32, has_halo=True), Config(128, 64, swap_ab=True, has_halo=True)]
 
 
 def halves(**arrays):
@@ -36,7 +27,7 @@ def run_gemm(config, proto, feeds, device, monkeypatch, tolerance=4e-3, **option
         (tactic,) = ws_gemm_offers.offer(layer, context)
         return dataclasses.replace(tactic, blocks=2, num_stages=3, prefetch=True)
 
-    monkeypatch.setattr(ws_gemm_offers, "CONFIGS", [config])
+    monkeypatch.setattr(ws_gemm_offers, "CONFIGS", [dataclasses.replace(config, fewest_waves=1)])
     with forcing(("MatMul", "Conv"), choose):
         engine = agrees(proto, *feeds, device=device, tolerance=tolerance, **options)
     assert any(layer.tactic.startswith(("WarpSpecializedGemm", "HaloGemm")) for layer in engine.report.layers)
@@ -81,7 +72,7 @@ def test_a_residual_that_is_part_of_a_row(first, is_by_tma, hopper, monkeypatch)
 
 
 @pytest.mark.parametrize(
-    ("config", "depth"), [(PING_PONG, 24), (Config(128, (64,)), 264), (COOPERATIVE, 264), (SINGLE, 512)], ids=str
+    ("config", "depth"), [(PING_PONG, 24), (Config(128, 64), 264), (COOPERATIVE, 264), (SINGLE, 512)], ids=str
 )
 def test_a_norm_is_folded_in(config, depth, hopper, monkeypatch):
     monkeypatch.setattr(grouping, "saving", lambda *_: 1)
@@ -122,13 +113,13 @@ def test_a_gate(config, has_norm, hopper, monkeypatch):
     assert kinds(run_gemm(config, *gate(has_norm), hopper, monkeypatch, effort=1)) == ["MatMul"]
 
 
-@pytest.mark.parametrize(("config", "head"), [(PING_PONG, 16), (COOPERATIVE, 64), (Config(64, (128, 64)), 32)], ids=str)
+@pytest.mark.parametrize(("config", "head"), [(PING_PONG, 16), (COOPERATIVE, 64), (Config(64, 192), 32)], ids=str)
 def test_a_rotary_embedding(config, head, hopper, monkeypatch):
     proto, feeds = rotary_cases.attention("rotate half", head, lengths=[101], entry="n = Tanh(x)")
     run_gemm(config, proto, feeds, hopper, monkeypatch, tolerance=1e-2, precision="fp16")
 
 
-@pytest.mark.parametrize("config", [COOPERATIVE, SWAPPED], ids=str)
+@pytest.mark.parametrize("config", [PING_PONG, COOPERATIVE, SWAPPED], ids=str)
 @pytest.mark.parametrize("dtype", ["i1", "u1"])
 def test_int8_is_exact(config, dtype, hopper, monkeypatch):
     body = """a = DequantizeLinear(x, step) w = DequantizeLinear(steps, step) m = MatMul(a, w)

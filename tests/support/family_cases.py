@@ -55,6 +55,20 @@ def gate(has_norm):
     return model(body, feed, w=noise(72, 208, scale=0.1).astype("f2"), gain=noise(72).astype("f2")), [feed]
 
 
+def post_norm(width, norm="layer", rows=(37, 1)):
+    """A residual GEMM and its norm, between two more GEMMs. The rows have a mean of several deviations."""
+    norms = {
+        "layer": "n = LayerNormalization(s, gain, shift)",
+        "rms": "q = Mul(s, s) v = ReduceMean(q, last) r = Sqrt(v) d = Div(s, r) n = Mul(d, gain)",
+    }
+    body = f"""e = MatMul(x, skip) p = MatMul(x, up) h = Tanh(p) m = MatMul(h, down) a = Add(m, bias) s = Add(a, e)
+        {norms[norm]} t = MatMul(n, square) y = Add(t, n)"""
+    shapes = {"skip": (16, width), "up": (16, 136), "down": (136, width), "square": (width, width)}
+    matrices = {name: noise(*shape, scale=shape[0] ** -0.5) for name, shape in shapes.items()}
+    vectors = {"bias": 4 + noise(width), "gain": noise(width, seed=1), "shift": noise(width, seed=2)}
+    return model(body, {"x": ["N", 16]}, last=[-1], **matrices, **vectors), [{"x": noise(n, 16)} for n in rows]
+
+
 def _with_rows(proto, rows):
     proto.graph.input[0].type.tensor_type.shape.dim[0].dim_value = rows
     return proto

@@ -115,6 +115,12 @@ def _store_wait(pending):
         _PARTITION.stores.pop(0)()
 
 
+def _polled(*arguments):
+    """A load of what another block writes. The other partitions may have to go on first."""
+    _PARTITION.pause(lambda: True)
+    return tl.load(*arguments)
+
+
 def _mma(a, b, accumulator, is_async, use_acc=True):
     def run():
         left, right = (x.load() if isinstance(x, Shared) else x for x in (a, b))
@@ -198,6 +204,7 @@ NAMES = {
     "mbarrier": SimpleNamespace(MBarrierLayout=_nothing, init=_init, arrive=_arrive, expect=_expect, wait=_wait),
     "tma": SimpleNamespace(store_wait=_store_wait),
     "joined": _joined,
+    "polled": _polled,
     "tma_load": _load,
     "tma_store": _store,
 }

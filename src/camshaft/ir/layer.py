@@ -18,6 +18,7 @@ from camshaft.ir.primitives import (
     Contraction,
     Conv,
     ExpandedDepthwise,
+    GemmNorm,
     Mlp,
     Primitive,
     Recurrent,
@@ -100,7 +101,7 @@ class Layer:
         """The constant that a tactic may rearrange when the engine is built."""
         if isinstance(self.op, Linear):
             return self.op.stored
-        op = self.op.first if isinstance(self.op, BackToBack) else self.op
+        op = self.op.first if isinstance(self.op, BackToBack | GemmNorm) else self.op
         weights = op.weights if isinstance(op, Contraction | Recurrent | Mlp | ExpandedDepthwise) else None
         return weights if weights is not None and weights.is_constant else None
 
@@ -130,7 +131,7 @@ class Layer:
     @property
     def operations(self) -> Extent:
         """The textbook algorithm's multiplications and additions; for maps and reductions, the terms evaluated."""
-        op, count = self.op, product(self.result.shape)
+        op, count = self.op.first if isinstance(self.op, GemmNorm) else self.op, product(self.result.shape)
         if isinstance(op, Conv):
             return 2 * product(op.weights.shape[1:]) * (product(op.x.shape) if op.transposed else count)
         if isinstance(op, Contraction):

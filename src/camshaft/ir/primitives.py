@@ -198,6 +198,16 @@ class BackToBack(Compute, Generic[S]):
 
 
 @dataclass(frozen=True)
+class GemmNorm(Compute, Generic[S]):
+    """The `first` GEMM, and then a norm of its rows.
+
+    The body's accumulators are an element of the GEMM's result, the sum of its row, and the sum of the row's squares.
+    """
+
+    first: MatMul[S]
+
+
+@dataclass(frozen=True)
 class ExpandedDepthwise(Compute, Generic[S]):
     """A 1x1 convolution of `x`, whose epilogue is `hidden`, and a depthwise convolution of that, as in MobileNetV2.
 

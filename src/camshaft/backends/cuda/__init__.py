@@ -7,6 +7,7 @@ from camshaft.backends.cuda import (
     compact,
     compiler,
     flash_decoding,
+    gemm_norm,
     gemm_offers,
     gemv,
     linear_offers,
@@ -21,6 +22,7 @@ from camshaft.backends.cuda import (
 from camshaft.backends.cuda.linear_parts import STRIP_WIDTH
 from camshaft.ir.scalars import BYTE_TYPES, INT8, INT8_TYPES, DType
 from camshaft.passes.groups.back_to_back import propose_back_to_back
+from camshaft.passes.groups.gemm_norm import propose_gemm_norm
 from camshaft.passes.groups.group import Proposal
 from camshaft.passes.groups.mlp import propose_mlp
 from camshaft.passes.groups.norm_gemm import propose_norm_gemm
@@ -53,7 +55,7 @@ def _int8_types(target: Target) -> tuple[DType, ...]:
 
 
 def _groups(target: Target) -> tuple[Proposal, ...]:
-    proposals = propose_norm_gemm, propose_mlp, propose_prologue, propose_back_to_back
+    proposals = propose_norm_gemm, propose_gemm_norm, propose_mlp, propose_prologue, propose_back_to_back
     return proposals if target.has(Feature.AMPERE_MMA) else ()
 
 
@@ -66,7 +68,7 @@ BACKEND = Backend(
         attention_offers.offer_tma,
         attention_offers.offer_warp_specialized,
         attention_offers.offer_reference,
-        *(family.offer for family in (mlp, back_to_back, rnn, topk, compact, scatter, transpose, loops)),
+        *(family.offer for family in (mlp, back_to_back, gemm_norm, rnn, topk, compact, scatter, transpose, loops)),
     ],
     compile=compiler.compile_kernel,
     compiler_version=compiler.version,

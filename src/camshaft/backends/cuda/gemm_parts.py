@@ -1,19 +1,21 @@
 """What the GEMM tactics share: the packing of weights, the sums of rows, and the epilogue."""
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from camshaft.backends.cuda.operations import reduce_rows
-from camshaft.backends.cuda.tile import Tile, zeros
+from camshaft.backends.cuda.tile import Tile, elementwise, where, zeros
 from camshaft.backends.cuda.writer import CudaWriter
 from camshaft.backends.gemm_problem import GemmProblem
 from camshaft.backends.packing import row_major, zero_padded
 from camshaft.backends.reads import Coordinates
 from camshaft.ir.extents import Extent, Shape
 from camshaft.ir.indexing import concrete, round_up
-from camshaft.ir.primitives import GATE_RUN
+from camshaft.ir.layer import Layer
+from camshaft.ir.primitives import GATE_RUN, GemmNorm
 from camshaft.ir.scalars import FLOAT32, Scalar
 
 WIDEST_TILE = 256  # columns
@@ -66,13 +68,27 @@ def epilogue(
         if gemm.partner:
             runs = code.split_columns(accumulator, gemm.partner)
             outputs = {
-                number: code.value(gemm.epilogue, where, [runs[number], runs[number ^ 1], *row_sums])
-                for number, where in _runs_of(code, gemm, row, batch, column).items()
+                number: code.value(gemm.epilogue, place, [runs[number], runs[number ^ 1], *row_sums])
+                for number, place in _runs_of(code, gemm, row, batch, column).items()
             }
             values = code.join_columns([outputs[number] for number in range(len(runs))])
         else:
             values = code.value(gemm.epilogue, at, [*_halves(code, gemm, code.variable(accumulator)), *row_sums])
     return OutputTile(values, address, guard)
+
+
+def gemm_before_norm(layer: Layer) -> Layer:
+    """The GEMM of a `GemmNorm` by itself, with the norm's result as its own."""
+    assert isinstance(layer.op, GemmNorm)
+    return dataclasses.replace(layer, op=layer.op.first)
+
+
+def row_moments(code: CudaWriter, strips: Sequence[Tile], columns: Sequence[Extent]) -> list[Tile]:
+    """The sums of the rows of some equal strips, and of their squares. Columns past the result's are left out."""
+    masks = [code.mask_of([each]) for each in columns]
+    strips = [code.let(where(mask, x, "0.0")) if mask else x for x, mask in zip(strips, masks, strict=True)]
+    terms = " + ".join(map(str, strips)), " + ".join(f"{x} * {x}" for x in strips)
+    return [code.variable(reduce_rows("add", elementwise(term, FLOAT32, *strips))) for term in terms]
 
 
 def start_epilogue_loads(
@@ -81,8 +97,8 @@ def start_epilogue_loads(
     """Starts the loads of constants, or of the other operands, that `epilogue` will need for the same tile."""
     at, _ = gemm.output_element(row, batch, column)
     with code.guarded(gemm.output_guard(row, batch)):
-        for where in _runs_of(code, gemm, row, batch, column).values() if gemm.partner else [at]:
-            code.read_ahead(gemm.epilogue, where, constants)
+        for place in _runs_of(code, gemm, row, batch, column).values() if gemm.partner else [at]:
+            code.read_ahead(gemm.epilogue, place, constants)
 
 
 def _runs_of(code: CudaWriter, gemm: GemmProblem, row: Shape, batch: Extent, column: Extent) -> dict[int, Coordinates]:

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from camshaft.backends.cuda.index_width import index_width
 from camshaft.backends.cuda.tensor_cores import Math
 from camshaft.backends.cuda.tensor_maps import Descriptor
-from camshaft.backends.cuda.tile import Tile, TileShape, type_name
+from camshaft.backends.cuda.tile import PointerTile, Tile, TileShape, elementwise, type_name
 from camshaft.backends.cuda.writer import CACHE_LINE_BYTES, CudaWriter, pointer_to
 from camshaft.backends.tactic import Code
 from camshaft.ir.extents import Extent, Shape, ceil_divide, minimum
@@ -35,6 +35,7 @@ REGISTERS = {1: (128, 216, 40), 2: (168, 232, 40), 3: (128, 160, 32)}
 @dataclass(frozen=True)
 class GluonCode(Code):
     registers: int | None = None  # of each thread at launch, if partitions then share them out
+    strips: int = 1  # wgmmas in a row that the compiler merges; see `with_wide_wgmmas`
 
 
 @dataclass(frozen=True)
@@ -175,11 +176,16 @@ class GluonWriter(CudaWriter):
         operands = f"{pointer_to(operand).to(UINT8) + self.index(start)}, {self.index(share)}"
         self.write(f'tl.inline_asm_elementwise("{instructions}", "=r,l,r", [{operands}], tl.int32, False, 1)')
 
+    def prefetch_start(self, start: PointerTile, length: Extent) -> None:
+        """Has each thread of a consumer fetch one of the first cache lines of so many elements into L2."""
+        lines, per_line = self.variable(self.spread_column(0, 32 * WARPGROUP)), CACHE_LINE_BYTES // start.dtype.itemsize
+        self.prefetch(start + elementwise(f"tl.minimum({lines} * {per_line}, {self.index(length - 1)})", INT32, lines))
+
     def store_wait(self) -> None:
         """Waits until the TMA stores have read their tiles."""
         self.write("tma.store_wait(0)")
 
-    def finish_partitions(self, grid: Extent) -> GluonCode:
+    def finish_partitions(self, grid: Extent, counters: Extent = 0, strips: int = 1) -> GluonCode:
         consumers = len(self._partitions) - 1
         at_launch, of_consumer, of_producer = REGISTERS[consumers]
         arguments = ", ".join([*self.parameters, *self._shared])
@@ -188,10 +194,10 @@ class GluonWriter(CudaWriter):
         warps, registers = [WARPGROUP] * (consumers - 1) + [1], [of_consumer] * (consumers - 1) + [of_producer]
         self.write("hopper.fence_async_shared()")
         self.write(f"gl.warp_specialize([{calls}], {warps}, {registers})")
-        code = self.finish(grid, WARPGROUP)
+        code = self.finish(grid, WARPGROUP, counters=counters)
         functions = [f"def {name}({arguments}):\n" + "\n".join(lines) for name, lines in self._partitions.items()]
         code = dataclasses.replace(code, source="\n".join([*functions, code.source]))
-        return GluonCode(**vars(code), registers=at_launch)
+        return GluonCode(**vars(code), registers=at_launch, strips=strips)
 
 
 class SharedTiles:

@@ -14,11 +14,23 @@ from camshaft.ir.extents import LARGEST_SIZE, Atom, Axis, Extent, SymbolicDim, a
 from camshaft.ir.layer import Layer, Operand
 from camshaft.ir.linear import Linear
 from camshaft.ir.low_bit import PackedWeights
-from camshaft.ir.primitives import Attention, BackToBack, Contraction, Map, Mlp, Normalize, Reduce, Scatter, expressions
+from camshaft.ir.primitives import (
+    Attention,
+    BackToBack,
+    Contraction,
+    GemmNorm,
+    Map,
+    Mlp,
+    Normalize,
+    Reduce,
+    Scatter,
+    expressions,
+)
 from camshaft.ir.scalars import walk
 from camshaft.program.program import INDEX_MARGIN, LARGEST_INDEX
 
-WIDE_PRIMITIVES = (Map, Reduce, Normalize, Contraction, Attention, Mlp, BackToBack, Scatter)  # they can use 64 bits
+# Those that can use 64 bits
+WIDE_PRIMITIVES = (Map, Reduce, Normalize, Contraction, Attention, Mlp, BackToBack, GemmNorm, Scatter)
 PROBED_SIZES = [1 << bits for bits in range(25)]  # of all unbounded dimensions at once
 SMALL_OPERAND = 1 << 27  # elements
 

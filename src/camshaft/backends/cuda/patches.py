@@ -3,6 +3,8 @@
 import itertools
 import re
 
+from camshaft.backends.cuda.gluon import GluonCode
+from camshaft.backends.cuda.wide_wgmma import with_wide_wgmmas
 from camshaft.backends.tactic import Code
 from camshaft.program.target import Feature, Target
 
@@ -59,6 +61,8 @@ def patch_ptx(ptx: str, code: Code, target: Target) -> str:
             assert count and "dp4a" not in ptx, "the dot is not on tensor cores"
         if not target.has(Feature.AMPERE_MMA):
             ptx = _MMA.sub(_as_turing_mma, ptx)
+    if isinstance(code, GluonCode) and code.strips > 1:
+        ptx = with_wide_wgmmas(ptx, code.strips)
     if code.kernel.maps:
         ptx = _with_descriptors_prefetched(ptx)
     if not target.has(Feature.SCOPED_ATOMICS):

@@ -3,12 +3,13 @@
 import copy
 import dataclasses
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from camshaft.backends.cuda.gemm_parts import epilogue, start_epilogue_loads
-from camshaft.backends.cuda.gluon import GluonWriter, SharedTiles
+from camshaft.backends.cuda.gluon import GluonWriter, SharedTile, SharedTiles
 from camshaft.backends.cuda.mbarriers import Barriers
-from camshaft.backends.cuda.tensor_maps import ALIGNMENT, Descriptor, TmaLayout, result_layout
+from camshaft.backends.cuda.tensor_maps import ALIGNMENT, TmaLayout, result_layout
 from camshaft.backends.cuda.tile import Tile
 from camshaft.backends.cuda.tma_tiling import Box, TilePart, TmaTiling
 from camshaft.backends.gemm_problem import GemmProblem
@@ -32,49 +33,43 @@ class _Residual:
     first_column: int  # where it starts in rows that are wider than the result's, as after a Split
 
 
-@dataclass(frozen=True)
-class _Strip:
-    start: int
-    width: int
-    staging: SharedTiles | None  # by consumer: first the residual, then the outputs
-    result: Descriptor | None
-    residual: Descriptor | None
-
-
 class Epilogue:
-    """Stores tiles of the rows in `box` by some strips of columns, each given by its start and its width."""
+    """Stores tiles of the rows in `box` by some `strips` of columns."""
+
+    counters: Extent = 0  # that the kernel needs for it
 
     def __init__(
-        self, code: GluonWriter, gemm: GemmProblem, tiling: TmaTiling, box: Box, strips: dict[int, int], consumers: int
+        self, code: GluonWriter, gemm: GemmProblem, tiling: TmaTiling, box: Box, strips: range, consumers: int
     ) -> None:
-        self._code, self._tiling, self._box = code, tiling, box
+        self._code, self._tiling, self._box, self._strips = code, tiling, box, strips
         self._residual, self._gemm = _without_residual(gemm)
-        self._strips = [self._strip(start, width, consumers) for start, width in strips.items()]
-        self._has_residual = Barriers(code, "has_residual", consumers) if self._residual else None
+        strip, residual = (*box, strips.step // gemm.halves), self._residual
+        self._result_map = tiling.descriptor(gemm.result, layout, strip) if (layout := result_layout(gemm)) else None
+        self._residual_map = tiling.descriptor(residual.operand, residual.layout, strip) if residual else None
+        count, shape = consumers * len(strips), tiling.ordered(strip)
+        self._tiles = SharedTiles(code, "c", count, gemm.result.dtype, shape) if is_staged(gemm) else None
+        self._has_residual = Barriers(code, "has_residual", consumers) if residual else None
 
-    def _strip(self, start: int, width: int, consumers: int) -> _Strip:
-        gemm, tiling, box = self._gemm, self._tiling, (*self._box, width // self._gemm.halves)
-        result = tiling.descriptor(gemm.result, layout, box) if (layout := result_layout(gemm)) else None
-        residual = tiling.descriptor(self._residual.operand, self._residual.layout, box) if self._residual else None
-        shape = tiling.ordered(box)
-        staging = SharedTiles(self._code, "c", consumers, gemm.result.dtype, shape) if is_staged(gemm) else None
-        return _Strip(start, width, staging, result, residual)
+    def _staging(self, consumer: int) -> list[SharedTile]:
+        """The consumer's tile for each strip, which holds first the residual and then the outputs, if it has any."""
+        count = len(self._strips)
+        return [self._tiles[consumer * count + number] for number in range(count)] if self._tiles else []
 
-    def _origin(self, origin: Shape, column: Extent, strip: _Strip) -> Shape:
-        return self._tiling.ordered((*origin, (column + strip.start) // self._gemm.halves))
+    def _origin(self, origin: Shape, column: Extent) -> Shape:
+        return self._tiling.ordered((*origin, column // self._gemm.halves))
 
-    def start(self, consumer: int, origin: Shape, batch: Extent, column: Extent, reads_ahead: bool) -> list[TilePart]:
+    def start(
+        self, consumer: int, turn: Extent, origin: Shape, batch: Extent, column: Extent, reads_ahead: bool
+    ) -> list[TilePart]:
         """Starts a tile's loads ahead of its main loop: the residual's, and if it `reads_ahead`, the constants'."""
         code, gemm = self._code, self._gemm
-        if self._residual and self._has_residual:
+        if self._residual and self._residual_map and self._has_residual:
             code.store_wait()
-            tiles = [strip.staging[consumer] for strip in self._strips if strip.staging]
-            barrier = self._has_residual.expect(consumer, tiles)
-            for strip, tile in zip(self._strips, tiles, strict=True):
-                assert strip.residual
-                start = self._origin(origin, column + self._residual.first_column, strip)
-                code.load_async(strip.residual, start, tile, barrier)
-        parts = [self._tiling.part(origin, self._box, batch, column + x.start, x.width) for x in self._strips]
+            barrier = self._has_residual.expect(consumer, tiles := self._staging(consumer))
+            for start, tile in zip(self._strips, tiles, strict=True):
+                place = self._origin(origin, column + self._residual.first_column + start)
+                code.load_async(self._residual_map, place, tile, barrier)
+        parts = [self._tiling.part(origin, self._box, batch, column + x, self._strips.step) for x in self._strips]
         for part in parts if reads_ahead else ():
             start_epilogue_loads(code, gemm, part.row, batch, part.column, constants=True)
         return parts
@@ -87,21 +82,28 @@ class Epilogue:
         code, gemm = self._code, self._gemm
         if self._has_residual:
             self._has_residual.wait(consumer, turn + 1)
-        elif result_layout(gemm):
+        elif self._result_map:
             code.store_wait()
-        for strip, part, accumulator in zip(self._strips, parts, sums, strict=True):
-            staging = strip.staging[consumer] if strip.staging else None
-            residual = [code.loaded_like(staging, accumulator).to(FLOAT32)] if staging and self._residual else []
-            by_row = [code.with_auto_layout(each) for each in row_sums]
-            values = epilogue(code, gemm, accumulator, part.row, part.batch, part.column, by_row + residual).values
-            if staging and strip.result:
-                code.store_async(strip.result, self._origin(origin, column, strip), staging, values)
+        outputs, staging = self._outputs(consumer, turn, column, parts, sums, row_sums), self._staging(consumer)
+        for number, (start, part, values) in enumerate(zip(self._strips, parts, outputs, strict=True)):
+            if staging and self._result_map:
+                code.store_async(self._result_map, self._origin(origin, column + start), staging[number], values)
                 continue
             if staging:  # another layout needs ranges of its own
-                values = code.coalesced(values, staging, self._vector())
-                part = self._tiling.part(origin, self._box, part.batch, column + strip.start, strip.width)
+                values = code.coalesced(values, staging[number], self._vector())
+                part = self._tiling.part(origin, self._box, part.batch, column + start, self._strips.step)
             _, address = gemm.output_element(part.row, part.batch, part.column)
             code.store_result(address, values, part.ranges, values.shape, gemm.output_guard(part.row, part.batch))
+
+    def _outputs(
+        self, consumer: int, turn: Extent, column: Extent, parts: list[TilePart], sums: list[Tile], row_sums: list[Tile]
+    ) -> Iterator[Tile]:
+        """Yields each strip's outputs when they are due, so that one strip's registers are free for the next."""
+        code, staging = self._code, self._staging(consumer)
+        for number, (part, accumulator) in enumerate(zip(parts, sums, strict=True)):
+            residual = [code.loaded_like(staging[number], accumulator).to(FLOAT32)] if self._residual else []
+            by_row = [code.with_auto_layout(each) for each in row_sums]
+            yield epilogue(code, self._gemm, accumulator, part.row, part.batch, part.column, by_row + residual).values
 
     def _vector(self) -> int:
         """How many outputs a thread can store at once."""

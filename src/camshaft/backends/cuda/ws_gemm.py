@@ -1,13 +1,12 @@
 """A persistent, warp-specialised GEMM for Hopper: a producer warp feeds warpgroups of consumers through TMA."""
 
-import itertools
 import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from camshaft.backends.cuda.gemm_parts import pack_k_major, tiles_overhang
-from camshaft.backends.cuda.gluon import GluonWriter, SharedTile, SharedTiles
+from camshaft.backends.cuda.gluon import WIDEST_SWIZZLE, GluonWriter, SharedTile, SharedTiles
 from camshaft.backends.cuda.mbarriers import Barriers, Pipeline
 from camshaft.backends.cuda.tensor_cores import Math
 from camshaft.backends.cuda.tile import Tile
@@ -26,16 +25,21 @@ SMALL_TILE = 64 * 192  # outputs, up to which two consumers have registers to sp
 SMALL_TILE_WITH_NORM = 64 * 128  # a norm brings one more constant for each column
 
 
+def strips_of(block_n: int) -> range:
+    """Where each strip of a tile's columns starts. Triton's widths are powers of two, so 192 columns are 3 x 64."""
+    return range(0, block_n, block_n & -block_n)
+
+
 @dataclass(frozen=True)
 class WarpSpecializedGemm(Tactic):
-    """A consumer sums the rows in `box_m` by the columns of all `strips`, `block_k` at a time.
+    """A consumer sums the rows in `box_m` by `block_n` columns, `block_k` at a time.
 
     Cooperative consumers share a tile, and so its weights. In ping-pong, two have a tile each and take turns on the
     tensor cores, so that one's epilogue hides behind the other's main loop.
     """
 
     box_m: Box
-    strips: tuple[int, ...]  # a wgmma's width is a power of two, so 192 columns are 128 and 64
+    block_n: int
     block_k: int
     num_stages: int
     consumers: int
@@ -48,32 +52,45 @@ class WarpSpecializedGemm(Tactic):
     def tile_box(self) -> Box:
         return tuple(size * (self.consumers if at == self.cooperate_along else 1) for at, size in enumerate(self.box_m))
 
+    @property
+    def strips(self) -> range:
+        return strips_of(self.block_n)
+
     def generate(self, layer: Layer, target: Target) -> Code:
         return GemmGenerator(self, gemm_of(layer), GluonWriter(layer, target)).write()
 
     def pack(self, layer: Layer, target: Target, weights: np.ndarray) -> np.ndarray:
-        return pack_k_major(gemm_of(layer), weights, sum(self.strips), self.block_k, split_k=1, has_flat_k=False)
+        return pack_k_major(gemm_of(layer), weights, self.block_n, self.block_k, split_k=1, has_flat_k=False)
 
     def pads_weights(self, layer: Layer) -> bool:
-        return tiles_overhang(gemm_of(layer), sum(self.strips), self.block_k)
+        return tiles_overhang(gemm_of(layer), self.block_n, self.block_k)
 
 
 class GemmGenerator:
     def __init__(self, tactic: WarpSpecializedGemm, gemm: GemmProblem, code: GluonWriter, outermost: int = 0) -> None:
+        is_one_panel = tactic.block_k * gemm.x.dtype.itemsize <= WIDEST_SWIZZLE
+        assert len(tactic.strips) == 1 or (is_one_panel and not tactic.swap_ab), "the wgmmas could not be merged"
         self.tactic, self.gemm, self.code, self.math = tactic, gemm, code, Math.of(gemm.x.dtype, code.target)
-        self.tiling = TmaTiling(code, gemm, tactic.tile_box, sum(tactic.strips), tactic.block_k, outermost)
+        self.tiling = TmaTiling(code, gemm, tactic.tile_box, tactic.block_n, tactic.block_k, outermost)
         self.tiles, (self.k_tiles,) = product(self.tiling.counts), concrete([self.tiling.k_tiles])
         self.is_ping_pong = tactic.cooperate_along is None and tactic.consumers > 1
         self.readers = 1 if self.is_ping_pong else tactic.consumers  # of a stage
 
-        self.strips = dict(zip(itertools.accumulate(tactic.strips, initial=0), tactic.strips, strict=False))
         self.input = self.tiling.input_descriptor(tactic.box_m, self.math.operand_type)
-        self.weights = [self.tiling.weight_descriptor(width) for width in tactic.strips]
+        self.weights = self.tiling.weight_descriptor(tactic.strips.step)
         self.a = self._input_stages()
-        self.b = [SharedTiles(code, "b", tactic.num_stages, each.dtype, each.box) for each in self.weights]
+        self.b = SharedTiles(code, "b", tactic.num_stages * len(tactic.strips), self.weights.dtype, self.weights.box)
         self.pipeline = Pipeline(code, tactic.num_stages, self.readers)
         self.turns = Barriers(code, "turn", tactic.consumers) if self.is_ping_pong else None
-        self.epilogue = Epilogue(code, gemm, self.tiling, tactic.box_m, self.strips, tactic.consumers)
+        self.epilogue = self._epilogue()
+
+    def _epilogue(self) -> Epilogue:
+        return Epilogue(self.code, self.gemm, self.tiling, self.tactic.box_m, self.tactic.strips, self.tactic.consumers)
+
+    def _weights_in(self, stage: Extent) -> list[SharedTile]:
+        """A stage's strips. They follow each other, so that one wgmma can read them all."""
+        count = len(self.tactic.strips)
+        return [self.b[stage * count + number] for number in range(count)]
 
     def _input_stages(self) -> list[SharedTiles]:
         """Each reader's tiles of the input, which share the stages of the weights."""
@@ -90,7 +107,8 @@ class GemmGenerator:
                 self._consume(consumer)
         with code.partition("producer"):
             self._produce()
-        return code.finish_partitions(minimum(self.tiles, self.tactic.blocks))
+        grid = minimum(self.tiles, self.tactic.blocks)
+        return code.finish_partitions(grid, self.epilogue.counters, len(self.tactic.strips))
 
     def _box_origin(self, origin: Shape, consumer: int) -> Shape:
         dimensions = enumerate(zip(origin, self.tactic.box_m, strict=True))
@@ -130,17 +148,18 @@ class GemmGenerator:
     ) -> str:
         """Acquires a stage and loads its weights. Returns its barrier, which also expects the stage's input."""
         stage = self.pipeline.stage(iteration)
-        barrier = self.pipeline.acquire(iteration, [each[stage] for each in (*self.a, *self.b)], when)
-        for start, descriptor, b in zip(self.strips, self.weights, self.b, strict=True):
+        strips = self._weights_in(stage)
+        barrier = self.pipeline.acquire(iteration, [*(a[stage] for a in self.a), *strips], when)
+        for start, strip in zip(self.tactic.strips, strips, strict=True):
             origin = self.tiling.weight_origin(batch, column + start, self._k_tile(step))
-            self.code.load_async(descriptor, origin, b[stage], barrier, when)
+            self.code.load_async(self.weights, origin, strip, barrier, when)
         return barrier
 
     def _consume(self, consumer: int) -> None:
         code, tactic, rows = self.code, self.tactic, math.prod(self.tactic.box_m)
-        is_small = rows * sum(tactic.strips) <= (SMALL_TILE_WITH_NORM if self.gemm.row_sums else SMALL_TILE)
+        is_small = rows * tactic.block_n <= (SMALL_TILE_WITH_NORM if self.gemm.row_sums else SMALL_TILE)
         reads_ahead = tactic.swap_ab or (tactic.consumers < 3 and is_small)
-        shapes = [(width, rows) if tactic.swap_ab else (rows, width) for width in tactic.strips]
+        shape = (tactic.strips.step, rows) if tactic.swap_ab else (rows, tactic.strips.step)
         first, count = code.own_tiles(self.tiles, tactic.blocks)
         code.pdl_wait()
         step, offset = (tactic.consumers, consumer) if self.is_ping_pong else (1, 0)
@@ -148,10 +167,10 @@ class GemmGenerator:
             number = turn * step + offset
             origin, batch, column = self.tiling.place(first + number * tactic.blocks)
             origin = self._box_origin(origin, consumer)
-            parts = self.epilogue.start(consumer, origin, batch, column, reads_ahead)
+            parts = self.epilogue.start(consumer, turn, origin, batch, column, reads_ahead)
             if self.turns:
                 self.turns.wait(consumer, turn + consumer)
-            sums = [code.accumulator(*shape, self.math) for shape in shapes]
+            sums = [code.accumulator(*shape, self.math) for _ in tactic.strips]
             row_sums = SharedRowSums(code, rows, self.math) if self.gemm.row_sums else None
             self._main_loop(consumer, number * self.k_tiles, sums, row_sums)
             if self.turns:
@@ -177,8 +196,8 @@ class GemmGenerator:
         """Starts one step's products, and then waits for those of the step before."""
         code = self.code
         self.pipeline.wait(iteration)
-        for weights, accumulator in zip(self.b, sums, strict=True):
-            operands = a.as_matrix(), weights[self.pipeline.stage(iteration)]
+        for weights, accumulator in zip(self._weights_in(self.pipeline.stage(iteration)), sums, strict=True):
+            operands = a.as_matrix(), weights
             left, right = reversed(operands) if self.tactic.swap_ab else operands
             code.wgmma(left, right.transposed(), accumulator)
         code.wgmma_wait(sums, pending=len(sums))
