@@ -144,7 +144,7 @@ def _cooperatively(kernel, blocks):
 def _function(source):
     source = re.sub(r'tl.inline_asm_elementwise\("tanh.*?\[(.*?)\].*?\)', r"libdevice.tanh(\1)", source)
     source = re.sub(r'tl.inline_asm_elementwise\("mul.*?\[(.*), (.*?)\].*\)', r"\1 * \2", source)
-    source = re.sub(r"tl.load\((.*), volatile=True\)", r"polled(\1)", source)
+    source = re.sub(r"(received_\d+) = tl.load\((.*), volatile=True\)", r"\1 = polled(\2)", source)
     source = "\n".join(line for line in source.splitlines() if "inline_asm" not in line) + "\n"
     nothing = lambda: None  # noqa: E731
     names = {"libdevice": _Library(), "gdc_wait": nothing, "gdc_launch_dependents": nothing} | simulated_gluon.NAMES
@@ -196,7 +196,7 @@ def _launch(code, blocks, parameters):
         STEPS.update(steps)
         MMA_TYPES[:] = ["dp4a"] if Feature.DP4A in code.features else (code.int8_mma_types or "s8.s8").split(".")
         function = _function(code.source)
-        is_cooperative = kernel.cooperative_blocks > 0 or "volatile=True" in code.source
+        is_cooperative = kernel.cooperative_blocks > 0 or "received_0" in code.source  # an all-reduce
         run, grid = (_cooperatively(function.rewrite(), blocks), 1) if is_cooperative else (function.rewrite(), blocks)
         executor = interpreter.GridExecutor(run, function.arg_names, (grid,))
         executor._init_args_hst, executor._restore_args_dev = lambda *given: given, lambda *_: None
