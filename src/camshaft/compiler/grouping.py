@@ -10,7 +10,8 @@ from camshaft.ir.tensor import Tensor
 from camshaft.passes.groups.group import FusionGroup, with_groups
 from camshaft.passes.layers import placed_layers
 
-MARGIN = 1.02  # by which a group must be faster, so that noise does not choose it
+# By which a group must be faster, so that noise does not choose it. A GPU's times repeat within about 0.5%.
+MARGINS = {"cpu": 1.02, "cuda": 1.01}
 HANDOVER_BANDWIDTH = 25e9  # bytes a second
 
 
@@ -30,7 +31,7 @@ def tune_with_groups(
     optional = {position for position, step in enumerate(order) if step in of_groups}
     choices = dict(zip(order, tuner.choose([layers[step] for step in order], optional), strict=True))
     chosen, covered = [], set[Tensor]()
-    savings = {group: saving(group, choices, _handover_seconds(group, tuner)) for group in groups}
+    savings = {group: saving(group, choices, tuner) for group in groups}
     for group in sorted(groups, key=savings.__getitem__, reverse=True):
         if savings[group] > 0 and covered.isdisjoint(group.members):
             chosen.append(group)
@@ -46,7 +47,9 @@ def _handover_seconds(group: FusionGroup, tuner: Tuner) -> float:
     return inner_bytes / HANDOVER_BANDWIDTH if tuner.target.kind == "cpu" and tuner.target.units > 1 else 0
 
 
-def saving(group: FusionGroup, choices: Mapping[Tensor, Choice], handover: float) -> float:
+def saving(group: FusionGroup, choices: Mapping[Tensor, Choice], tuner: Tuner) -> float:
     """The seconds by which the group beats its members, or 0 if any of them was not timed."""
     own, *members = (choices[x].trial_of(choices[x].winner).seconds or 0.0 for x in (group.step, *group.members))
-    return sum(members) + handover - MARGIN * own if own and all(members) else 0.0
+    if not own or not all(members):
+        return 0.0
+    return sum(members) + _handover_seconds(group, tuner) - MARGINS[tuner.target.kind] * own
