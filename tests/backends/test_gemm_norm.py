@@ -48,7 +48,13 @@ def test_each_tactic_agrees(norm, width, any_gpu, monkeypatch):
 
 @pytest.mark.parametrize(
     ("config", "width", "rows_at_once"),
-    [(PING_PONG, 264, 1), (PING_PONG, 88, 2), (COOPERATIVE, 256, 1), (COOPERATIVE, 328, 1), (SINGLE, 88, 1)],
+    [
+        (PING_PONG, 264, 1),
+        (PING_PONG, 88, 2),
+        (COOPERATIVE, 256, 1),
+        (Config(64, 64, 3, is_cooperative=True), 328, 1),
+        (SINGLE, 88, 1),
+    ],
     ids=str,
 )
 def test_blocks_exchange_their_sums(config, width, rows_at_once, hopper, monkeypatch):
@@ -56,6 +62,17 @@ def test_blocks_exchange_their_sums(config, width, rows_at_once, hopper, monkeyp
     proto, feeds = post_norm(width, rows=[301, 1])
     with across_blocks(config, width, rows_at_once, monkeypatch):
         assert "GemmNorm" in kinds(agrees(proto, *feeds, device=hopper, **IN_FP16))
+
+
+@pytest.mark.parametrize("rows", ["r = Identity(v)", "r = Transpose<perm=[1,0,2]>(v)", "r = Slice(v, one, four, one)"])
+def test_rows_that_are_reshaped_reordered_or_left_out(rows, any_gpu, monkeypatch):
+    """PyTorch's MultiheadAttention multiplies its tokens as one matrix, with the batch innermost."""
+    body = f"""p = MatMul(x, entry) e = Tanh(p) m = Gemm(e, w, gain) a = Add(m, by_row) v = Reshape(a, tokens) {rows}
+        y = LayerNormalization(r, gain, gain)"""
+    feed, matrices = {"x": noise(35, 16), "by_row": noise(35, 40)}, {"entry": weights(16, 144), "w": weights(144, 40)}
+    proto = model(body, feed, gain=noise(40), tokens=[7, 5, 40], one=[1], four=[4], **matrices)
+    for _ in each_tactic(monkeypatch):
+        assert kinds(agrees(proto, feed, device=any_gpu, **IN_FP16)) == ["MatMul", "GemmNorm"]
 
 
 def test_sums_of_zero_and_nan_arrive_too(hopper, monkeypatch):
@@ -75,11 +92,12 @@ def test_sums_of_zero_and_nan_arrive_too(hopper, monkeypatch):
         "y = Softmax(m)",
         "n = LayerNormalization(m, gain) z = MatMul(m, square) y = Add(n, z)",
         "y = LpNormalization<p=1>(m)",
+        "t = Transpose(m) y = LayerNormalization(t, five)",
     ],
-    ids=["softmax", "read again", "not a polynomial"],
+    ids=["softmax", "read again", "not a polynomial", "along columns"],
 )
 def test_what_stays_apart(tail, simulated):
     feed = {"x": noise(5, 16)}
     arrays = {"entry": weights(16, 144), "w": weights(144, 32), "square": weights(32, 32), "gain": noise(32)}
-    proto = model(f"p = MatMul(x, entry) e = Tanh(p) m = MatMul(e, w) {tail}", feed, **arrays)
+    proto = model(f"p = MatMul(x, entry) e = Tanh(p) m = MatMul(e, w) {tail}", feed, five=noise(5), **arrays)
     assert "GemmNorm" not in kinds(agrees(proto, feed, device=simulated, **IN_FP16))

@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from camshaft.ir.extents import Extent, Shape, evaluate
+from camshaft.ir.extents import Extent, Shape, evaluate, variables
 from camshaft.ir.indexing import axes
 from camshaft.ir.primitives import Contraction, Conv, Input, MatMul, View
 from camshaft.ir.scalars import HALF_TYPES, DType
@@ -84,6 +84,11 @@ def index_in(member: Tensor, x: Tensor) -> Shape | None:
     if x is member:
         return axes(x.shape)
     return x.op.index if isinstance(x.op, View) and x.op.source is member else None
+
+
+def is_along_rows(index: Shape, column: Extent) -> bool:
+    """Whether the column is the index's last coordinate, and no other depends on it."""
+    return index[-1] == column and not any(variables(column) & variables(each) for each in index[:-1])
 
 
 def as_matrix(step: Tensor) -> tuple[np.ndarray, int] | None:

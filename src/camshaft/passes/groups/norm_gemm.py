@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from camshaft.ir import compose, extents
+from camshaft.ir import compose
 from camshaft.ir.indexing import axes, bind, concrete
 from camshaft.ir.primitives import MatMul, Normalize, loads, map_expressions
 from camshaft.ir.scalars import (
@@ -24,7 +24,7 @@ from camshaft.ir.scalars import (
     walk,
 )
 from camshaft.ir.tensor import Tensor
-from camshaft.passes.groups.group import FusionGroup, GroupContext, index_in
+from camshaft.passes.groups.group import FusionGroup, GroupContext, index_in, is_along_rows
 from camshaft.passes.groups.moments import ZERO, Term, constant_columns, expanded, statistics_of
 
 
@@ -52,8 +52,7 @@ def _seen_by_gemm(member: Tensor, x: Tensor) -> Normalize | None:
     norm, here, index = member.op, axes(x.shape), index_in(member, x)
     if not isinstance(norm, Normalize) or not index or norm.over != (member.rank - 1,):
         return None
-    crosses_rows = any(extents.variables(here[-1]) & extents.variables(each) for each in index[:-1])
-    if index[-1] != here[-1] or member.shape[-1] != x.shape[-1] or crosses_rows:
+    if not is_along_rows(index, here[-1]) or member.shape[-1] != x.shape[-1]:
         return None
     return map_expressions(norm, lambda root: substitute(root, bind(axes(member.shape), index)))
 
