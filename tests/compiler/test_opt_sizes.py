@@ -1,4 +1,4 @@
-"""Models that declare open dimensions, but take only the sizes that they were traced at."""
+"""Models that declare open dimensions, but take only the sizes that they were traced at, or need large ones."""
 
 import pytest
 from support.models import build, model, noise, weights
@@ -25,11 +25,35 @@ TRACED = {
     "a query against a database": (model("y = Sub(x, rows)", {"x": ["N", 4]}, rows=noise(50, 4)), (1,)),
     "a batch": (model("y = Concat<axis=1>(x, first)", {"x": ["N", "T"]}, first=noise(3, 1)), (3, 128)),
 }
+FRAMES, FILTERS = "y = Conv<strides=[320]>(x, w)", weights(4, 1, 400)
+SOUND, IMAGE = ["N", 1, "T"], ["N", 1, "H", "W"]
+POOL = "y = AveragePool<kernel_shape=[{0},{0}], strides=[{0},{0}]>(x)"
+STRIDED = {
+    "frames of sound": (model(FRAMES, {"x": SOUND}, w=FILTERS), (1, 8192)),
+    "a spectrogram": (model("y = STFT(x, hop, w)", {"x": ["N", "T", 1]}, hop=64, w=noise(16)), (1, 1024)),
+    "sound and its mask": (
+        model("x = Concat<axis=1>(a, mask) " + FRAMES, {"a": SOUND, "mask": ["N", 1, "M"]}, w=weights(4, 2, 400)),
+        (1, 8192, 8192),
+    ),
+    "frames that a short table limits": (
+        model(
+            "f = Conv<strides=[64]>(x, w) n = Shape<start=2>(f) p = Slice(places, zero, n) y = Add(f, p)",
+            {"x": SOUND},
+            w=weights(4, 1, 64),
+            places=noise(9),
+            zero=[0],
+        ),
+        (1, 512),
+    ),
+    "an image that keeps 4 x 4 pixels": (model(POOL.format(32), {"x": IMAGE}), (1, 128, 128)),
+    "an image that would keep one": (model(POOL.format(128), {"x": IMAGE}), (1, 512, 512)),
+    "an image that would grow too large": (model(POOL.format(256), {"x": IMAGE}), (1, 512, 512)),
+}
 
 
-@pytest.mark.parametrize("name", TRACED)
+@pytest.mark.parametrize("name", TRACED | STRIDED)
 def test_it_is_tuned_and_verified_at_those_sizes(name):
-    proto, sizes = TRACED[name]
+    proto, sizes = (TRACED | STRIDED)[name]
     engine = build(proto, verify=True)
     assert engine.program.opt_sizes == sizes
     assert engine.report.verification.outcome == "passed"
@@ -38,3 +62,8 @@ def test_it_is_tuned_and_verified_at_those_sizes(name):
 def test_a_given_size_is_kept():
     proto = model("c = Concat<axis=1>(x, z) y = Add(c, places)", {"x": [1, "A"], "z": [1, "B"]}, places=noise(77))
     assert build(proto, shapes={"x": ((1, 1), (1, 7), (1, 50))}).program.opt_sizes == (7, 70)
+
+
+def test_a_given_size_is_kept_though_it_gives_one_frame():
+    shapes = {"x": ((1, 1, 400), (1, 1, 400), (1, 1, 16000))}
+    assert build(model(FRAMES, {"x": SOUND}, w=FILTERS), shapes=shapes).program.opt_sizes == (400,)

@@ -10,6 +10,7 @@ from camshaft.compiler.constants import compute_constants
 from camshaft.compiler.log import CompileLog
 from camshaft.compiler.opt_sizes import choose_opt_sizes, within_capacity
 from camshaft.compiler.segments import SegmentCompiler
+from camshaft.compiler.strides import enlarged_for_strides
 from camshaft.errors import UnsupportedError
 from camshaft.ir.host_ops import FallbackNode
 from camshaft.ir.scopes import Scope
@@ -48,7 +49,9 @@ def compile(
         raise UnsupportedError(refusal_message(log.fallbacks, "allow fallback to ONNX Runtime"))
 
     hinted = sizes_in({name: x.shape for name, x in inputs.tensors.items()}, context.example_shapes)
-    opt_sizes = choose_opt_sizes(scope.inputs, hinted | inputs.opt_sizes, scope.guards, inputs.labels)
+    specified = hinted | inputs.opt_sizes
+    opt_sizes = choose_opt_sizes(scope.inputs, specified, scope.guards, inputs.labels)
+    opt_sizes = enlarged_for_strides(opt_sizes, scope.inputs, specified, scope)
     opt_sizes = within_capacity(opt_sizes, lowered.dims, scope.guards)
     outputs, kept = dict(zip(names, scope.outputs, strict=True)), dict(zip(names, scope.kept_dims, strict=True))
     scope.outputs = list(outputs.values())

@@ -43,7 +43,7 @@ class Scope:
     kept_dims: list[Shape] = field(default_factory=list)  # of each output, as in `Port.kept`
     guards: list[ShapeGuard] = field(default_factory=list)
     lower_bounds: dict[SymbolicDim, int] = field(default_factory=dict)  # that the guards imply
-    window_outputs: list[Extent] = field(default_factory=list)  # the output extents of convolutions and poolings
+    window_outputs: list[Extent] = field(default_factory=list)  # the output extents of convolutions, poolings and STFTs
     resolved_broadcasts: dict[Extent, Extent] = field(default_factory=dict)  # what each must equal
     non_zeros: dict[Tensor, Tensor] = field(default_factory=dict)  # cached: exporters repeat NonZero for each use
     abbreviations: dict[Extent, Extent] = field(default_factory=dict)  # see `Node.abbreviated`

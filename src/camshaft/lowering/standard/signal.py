@@ -74,6 +74,7 @@ def stft(
     (count,) = node.sizes(length or (window.shape if window else ()))
     node.require(x.shape[1] - count, "its signal of {} samples is shorter than a frame", x.shape[1])
     shape = (x.shape[0], (x.shape[1] - count) // hop + 1, count, x.shape[2])
+    node.scope.window_outputs.append(shape[1])
     sample, frame, point, part = axes(shape)
     frames = view(x, shape, (sample, frame * hop + point, part))
     if not window:

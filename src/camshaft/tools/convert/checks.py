@@ -10,6 +10,7 @@ import onnx
 import onnx_ir as ir
 
 from camshaft.compiler.opt_sizes import choose_opt_sizes
+from camshaft.compiler.strides import enlarged_for_strides
 from camshaft.errors import CamshaftError, InputError, ModelError, UnsupportedError, VerificationError
 from camshaft.lowering.driver import Lowering
 from camshaft.lowering.inputs import declare_inputs
@@ -106,6 +107,7 @@ def made_up_feeds(model: Model, shapes: Mapping[str, Any]) -> list[Arrays]:
     guards = lowering.scope.guards
     ports = [Port(name, x.dtype, x.shape) for name, x in inputs.tensors.items()]
     opt_sizes = choose_opt_sizes(inputs.tensors.values(), inputs.opt_sizes, guards, inputs.labels)
+    opt_sizes = enlarged_for_strides(opt_sizes, inputs.tensors.values(), inputs.opt_sizes, lowering.scope)
     both = opt_sizes, SizeChooser(ports, guards).other(opt_sizes)
     return [samples.random_inputs(ports, sizes) for sizes in both if sizes is not None]
 
