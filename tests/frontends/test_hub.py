@@ -134,3 +134,63 @@ def test_a_folder_that_transformers_cannot_load_by_itself(bert, tmp_path, settin
     change_config(tmp_path, **settings)
     with pytest.raises(camshaft.ModelError, match=words):
         read_model(tmp_path)
+
+
+def drop_weights(folder, part):
+    from safetensors.numpy import load_file, save_file
+
+    weights = load_file(file := folder / "model.safetensors")
+    assert any(part in name for name in weights)
+    save_file({name: x for name, x in weights.items() if part not in name}, file, {"format": "pt"})
+
+
+def test_a_base_model_under_the_config_of_one_with_a_head(bert, tmp_path):
+    import torch
+
+    bert.bert.save_pretrained(tmp_path)
+    change_config(tmp_path, architectures=["BertForMaskedLM"])
+    with pytest.warns(UserWarning, match="lacks the head of BertForMaskedLM, so its base model is read"):
+        engine = camshaft.build(tmp_path, device="cpu", effort=0, verify=False)
+    ids = np.arange(5)[None]
+    got = engine.run({"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids})
+    wanted = bert.bert(torch.tensor(ids)).last_hidden_state.detach()
+    np.testing.assert_allclose(got["last_hidden_state"], wanted, atol=1e-5)
+
+
+@pytest.mark.parametrize("part", ["classifier", "pooler"])
+def test_missing_weights_that_reach_an_output(bert, tmp_path, part):
+    drop_weights(tmp_path, part)
+    with pytest.raises(camshaft.ModelError, match=f"lacks weights that .* needs, such as .*{part}"):
+        read_model(tmp_path)
+
+
+def test_missing_weights_that_reach_no_output(tmp_path):
+    transformers = pytest.importorskip("transformers", reason="transformers is not installed")
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 24}
+    encoder = transformers.ViTConfig(image_size=16, patch_size=8, **sizes)
+    decoder = transformers.TrOCRConfig(vocab_size=50, decoder_ffn_dim=24, **sizes)
+    config = transformers.VisionEncoderDecoderConfig.from_encoder_decoder_configs(encoder, decoder)
+    transformers.VisionEncoderDecoderModel(config).save_pretrained(tmp_path)
+    drop_weights(tmp_path, "pooler")
+    assert camshaft.build(tmp_path, device="cpu", effort=0).report.verification.outcome == "passed"
+
+
+@pytest.mark.parametrize("size", ["large", -1, [1, 2, 3], 1 << 40])
+def test_a_preprocessor_with_no_usable_size(tmp_path, size):
+    transformers = pytest.importorskip("transformers", reason="transformers is not installed")
+    transformers.ResNetModel(transformers.ResNetConfig(hidden_sizes=[4], depths=[1])).save_pretrained(tmp_path)
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps({"size": size}))
+    with pytest.raises(camshaft.ModelError, match="no usable size of input"):
+        read_model(tmp_path)
+
+
+def test_a_timm_folder_is_read_at_its_size_and_opens_no_other_file(tmp_path):
+    timm = pytest.importorskip("timm", reason="timm is not installed")
+    import torch
+
+    module = timm.create_model("test_resnet", num_classes=5).eval()
+    timm.models._hub.save_for_hf(module, tmp_path, safe_serialization=True)
+    change_config(tmp_path, model_args={"checkpoint_path": str(tmp_path / "absent.pt")})
+    x = noise(3, *module.pretrained_cfg["input_size"])
+    got = camshaft.build(tmp_path, device="cpu", effort=0, verify=False).run({"pixel_values": x})
+    np.testing.assert_allclose(got["logits"], module(torch.tensor(x)).detach(), atol=1e-5)

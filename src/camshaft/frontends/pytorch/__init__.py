@@ -3,6 +3,7 @@
 import importlib.util
 import sys
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 from camshaft.errors import ModelError
@@ -19,7 +20,8 @@ def recognises(given: Any) -> bool:
     return torch is not None and isinstance(model, torch.nn.Module | torch.export.ExportedProgram)
 
 
-def read(given: Any, reading: Reading) -> Model:
+def read(given: Any, reading: Reading, check: Callable[[Any], None] = lambda program: None) -> Model:
+    """`check` gets the ExportedProgram, and may refuse it."""
     if not importlib.util.find_spec("onnxscript"):
         raise ModelError("PyTorch's exporter needs onnxscript; install camshaft with its `torch` extra")
     import torch
@@ -38,6 +40,7 @@ def read(given: Any, reading: Reading) -> Model:
     exported = exporting.export(call, reading.progress)
     if lifted := buffers.with_written_buffers_as_state(call, exported):
         call, exported = lifted, exporting.export(lifted, reading.progress)
+    check(exported.exported_program)
     converted = Model(exported.model, ModelSource(call.name, memoryview(b"")))
     converted.store()
     stored = reread(converted.source)  # from its own copy of the weights, since training may go on
