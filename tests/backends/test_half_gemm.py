@@ -4,24 +4,16 @@ import numpy as np
 import pytest
 from support.kernel_cases import CASES
 from support.models import agrees, model, noise
-from support.simulated_amx import SimulatedAmx
+from support.simulated_amx import use_target
 from support.tactics import each_tactic
 
-from camshaft.autotune.worker_pool import WORKERS
 from camshaft.backends.cpu import winograd_offer
 from camshaft.ir.scalars import BFLOAT16
-from camshaft.runtime import devices
-from camshaft.runtime.cpu.targets import supported_instruction_sets
 
 
 @pytest.fixture(autouse=True)
 def avx512_bf16(monkeypatch):
-    if "avx512bf16" in supported_instruction_sets():
-        monkeypatch.setenv("CAMSHAFT_CPU_TARGET", "avx512bf16")
-    else:
-        device = SimulatedAmx(runs_on=supported_instruction_sets()[0], target="avx512bf16")
-        monkeypatch.setattr(devices, "open_device", lambda *_: device)
-        monkeypatch.setattr(WORKERS, "compile", device.compile)
+    use_target("avx512bf16", monkeypatch)
     monkeypatch.setattr(winograd_offer, "MAX_POINTS", 0)  # it is FP32, and has its own tests
 
 

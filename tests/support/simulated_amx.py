@@ -4,10 +4,13 @@ import dataclasses
 import re
 from pathlib import Path
 
+from camshaft.autotune.worker_pool import WORKERS
 from camshaft.backends.cpu.compiler import compile_kernel
 from camshaft.program.known_targets import CPUS
 from camshaft.program.target import Feature
+from camshaft.runtime import devices
 from camshaft.runtime.cpu.device import CpuDevice
+from camshaft.runtime.cpu.targets import supported_instruction_sets
 
 EMULATIONS = Path(__file__).with_suffix(".ll").read_text()
 EMULATED = r"llvm\.x86\.(?=ldtilecfg|tile|tdp|avx512bf16|avx512\.vpdp|avx512\.mask\.scalef)"
@@ -34,3 +37,13 @@ class SimulatedAmx(CpuDevice):
                 compile_kernel(dataclasses.replace(code, source=source, features=Feature.NONE), self._runs_on)
             )
         return kernels
+
+
+def use_target(name, monkeypatch):
+    """Makes the device `cpu` one of this target, which is simulated unless the processor has it."""
+    if name in supported_instruction_sets():
+        monkeypatch.setenv("CAMSHAFT_CPU_TARGET", name)
+    else:
+        device = SimulatedAmx(runs_on=supported_instruction_sets()[0], target=name)
+        monkeypatch.setattr(devices, "open_device", lambda *_: device)
+        monkeypatch.setattr(WORKERS, "compile", device.compile)

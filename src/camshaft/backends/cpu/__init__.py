@@ -3,7 +3,6 @@
 from camshaft.backends.backend import Backend
 from camshaft.backends.cpu import (
     amx,
-    amx_attention,
     attention_offer,
     compiler,
     direct_offer,
@@ -57,7 +56,6 @@ BACKEND = Backend(
             int16_gemm,
             direct_offer,
             expanded_depthwise,
-            amx_attention,
             attention_offer,
             rnn,
             topk,

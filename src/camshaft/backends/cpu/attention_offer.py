@@ -1,5 +1,6 @@
-"""Ranks the attention kernels for the vector unit."""
+"""Ranks the attention kernels."""
 
+from camshaft.backends.cpu import bf16_attention
 from camshaft.backends.cpu.attention import BlockedAttention
 from camshaft.backends.cpu.flash_attention import VectorFlashAttention
 from camshaft.backends.cpu.microkernel import balanced_size, microkernel_shapes
@@ -18,7 +19,8 @@ def offer(layer: Layer, context: TacticContext) -> list[Tactic]:
         return []
     grouped, by_head = (_blocked(QueryRows(layer.op, group), context) for group in (group_size(layer.op), 1))
     blocked = dict.fromkeys(tactic for pair in zip(grouped, by_head, strict=True) for tactic in pair)
-    return [*_flash(layer.op, context), *blocked]
+    in_bf16, in_fp32 = bf16_attention.offer(layer.op, context), [*_flash(layer.op, context), *blocked]
+    return [*in_bf16[:1], *in_fp32[:1], *in_bf16[1:], *in_fp32[1:]]
 
 
 def _flash(op: Attention[Operand], context: TacticContext) -> list[Tactic]:

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from camshaft.backends.cpu.dsl import LlvmValue
 from camshaft.backends.cpu.memory import Pointer
-from camshaft.backends.cpu.microkernel import Microkernel, PanelPrefetch, microkernel_shapes, packed_b
+from camshaft.backends.cpu.microkernel import Bf16Microkernel, Microkernel, PanelPrefetch, microkernel_shapes, packed_b
 from camshaft.backends.cpu.staged_gemm import StagedGemm, StagedGenerator, TilePosition, blockings, can_stage, in_panels
 from camshaft.backends.cpu.staged_rows import Microtile
 from camshaft.backends.cpu.writer import CpuWriter
@@ -49,21 +48,11 @@ def _tile(math: str, rows: int, vectors: int, target: Target) -> Microtile:
     return Microtile(rows, vectors * target.lanes, 2, BFLOAT16)
 
 
-class _Bf16Microkernel(Microkernel):
-    """K is counted in words of two values."""
-
-    def _multiply_add(self, a: LlvmValue, b: LlvmValue, accumulator: LlvmValue) -> LlvmValue:
-        code, pairs = self.code, f"<{2 * self.lanes} x bfloat>"
-        operands = [f"{pairs} {code.emit(f'bitcast {words} to {pairs}', BFLOAT16).name}" for words in (a, b)]
-        call = code.call("llvm.x86.avx512bf16.dpbf16ps.512", accumulator.type, accumulator, *operands)
-        return code.emit(call, FLOAT32, self.lanes)
-
-
 class _Bf16Generator(StagedGenerator):
     def compute(self, at: TilePosition, m_tile: Extent) -> None:
         code, tile, panel = self.code, self.tile, self.weights(at).of(FLOAT32)
         prefetch = PanelPrefetch.for_tile(panel, tile.n, self.padded_k // 2, m_tile, self.tactic.m_tiles)
-        kernel = _Bf16Microkernel(code, tile.m, tile.n // code.lanes)
+        kernel = Bf16Microkernel(code, tile.m, tile.n // code.lanes)
         for rows, first_k in self.runs(at, m_tile):
             words, load_b = [row.of(FLOAT32) for row in rows], packed_b(panel + first_k // 2 * tile.n, tile.n)
             ahead = prefetch.after(first_k // 2) if self.tactic.weight_stationary else None

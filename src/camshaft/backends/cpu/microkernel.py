@@ -11,7 +11,7 @@ from typing import TypeAlias
 from camshaft.backends.cpu.dsl import LlvmFunction, LlvmValue, LlvmVariable
 from camshaft.backends.cpu.memory import CACHE_LINE_BYTES, Pointer
 from camshaft.ir.extents import Extent, at_most
-from camshaft.ir.scalars import FLOAT32, DType
+from camshaft.ir.scalars import BFLOAT16, FLOAT32, DType
 from camshaft.program.target import Feature, Target
 
 CACHE_LINE = CACHE_LINE_BYTES // 4  # floats
@@ -108,6 +108,16 @@ class Microkernel:
         for row, accumulators in enumerate(self.accumulators):
             for vector, accumulator in enumerate(accumulators):
                 (start + (row * pitch + vector * self.code.lanes)).store(accumulator.get())
+
+
+class Bf16Microkernel(Microkernel):
+    """For AVX512-BF16. K is counted in words of two values."""
+
+    def _multiply_add(self, a: LlvmValue, b: LlvmValue, accumulator: LlvmValue) -> LlvmValue:
+        code, pairs = self.code, f"<{2 * self.lanes} x bfloat>"
+        operands = [f"{pairs} {code.emit(f'bitcast {words} to {pairs}', BFLOAT16).name}" for words in (a, b)]
+        call = code.call("llvm.x86.avx512bf16.dpbf16ps.512", accumulator.type, accumulator, *operands)
+        return code.emit(call, FLOAT32, self.lanes)
 
 
 def packed_b(panel: Pointer, width: int) -> LoadB:

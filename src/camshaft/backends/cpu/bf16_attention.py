@@ -1,16 +1,17 @@
-"""Fused attention in BF16 on AMX, for a tile of queries at a time. A task first packs its head's keys and values."""
+"""Fused attention in BF16, for a tile of queries at a time. A task first packs its head's keys and values."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar
 
 from camshaft.backends.cpu import maths, operations
 from camshaft.backends.cpu.attention_parts import SoftmaxSums
+from camshaft.backends.cpu.bf16_tiles import AmxTileGemm, PackedMatrix, Span, TileGemm, TileRows, VectorTileGemm
 from camshaft.backends.cpu.dsl import LlvmValue, LlvmVariable
 from camshaft.backends.cpu.key_panels import AllKeys, VisibleKeys
-from camshaft.backends.cpu.matrix_unit import TILE, MatrixUnit
-from camshaft.backends.cpu.memory import Pointer, active_lanes
+from camshaft.backends.cpu.matrix_unit import TILE
+from camshaft.backends.cpu.memory import active_lanes
 from camshaft.backends.cpu.microkernel import balanced_size
 from camshaft.backends.cpu.staged_rows import narrowed
 from camshaft.backends.cpu.writer import CpuWriter
@@ -21,16 +22,17 @@ from camshaft.ir.extents import Extent, Shape, ceil_divide, minimum, product
 from camshaft.ir.indexing import concrete
 from camshaft.ir.layer import Layer, Operand
 from camshaft.ir.primitives import Attention
-from camshaft.ir.scalars import BFLOAT16, FLOAT32, within
+from camshaft.ir.scalars import BFLOAT16, FLOAT32
 from camshaft.program.target import Feature, Target
 
 FEWEST_QUERIES = 16  # with fewer, packing the keys and values costs more than it saves
-SQUARE = TILE * TILE  # elements of B in one step along K
 
 
 @dataclass(frozen=True)
-class AmxAttention(Tactic):
+class Bf16Attention(Tactic):
     """A task is `m_tiles` tiles of the queries of `group` heads."""
+
+    gemm: ClassVar[type[TileGemm]] = VectorTileGemm
 
     m_tiles: int
     group: int = 1
@@ -43,62 +45,21 @@ class AmxAttention(Tactic):
         return "bf16"
 
 
-class _Span(NamedTuple):
-    start: Extent
-    stop: Extent
-
-
-class _Rows:
-    """Scratch memory for a tile's rows, whose length is padded to whole tiles and one more cache line."""
-
-    def __init__(self, code: CpuWriter, tiles: Extent, is_bf16: bool) -> None:
-        self.pitch = tiles * TILE + (32 if is_bf16 else 16)
-        floats = TILE * self.pitch // 2 if is_bf16 else TILE * self.pitch
-        self._start = code.scratch(floats).of(BFLOAT16 if is_bf16 else FLOAT32)
-
-    def at(self, row: Extent, column: Extent = 0) -> Pointer:
-        return self._start + (row * self.pitch + column)
-
-
-class _PackedMatrix:
-    """The keys or the values of a head, as the right side of a GEMM. Zeros pad both dimensions to whole tiles."""
-
-    def __init__(self, code: CpuWriter, operand: Operand) -> None:
-        self._code, self._operand = code, operand
-        self.steps, self.panels = (ceil_divide(size, TILE) for size in operand.shape[-2:])
-        self._start = code.scratch(self.steps * self.panels * (SQUARE // 2)).of(BFLOAT16)
-
-    def square(self, panel: Extent, step: Extent) -> Pointer:
-        return self._start + (panel * self.steps + step) * SQUARE
-
-    def fill(self, head: Shape) -> None:
-        code = self._code
-        with code.loop(self.steps) as step, code.loop(16) as word, code.loop(self.panels) as panel:
-            for half in range(2):
-                column = panel * TILE + half * 16
-                even, odd = (self._vector(head, step * TILE + 2 * word + k, column) for k in range(2))
-                words = code.shuffle(even, odd, [lane + start for lane in range(16) for start in (0, 16)])
-                (self.square(panel, step) + (half * 16 + word) * TILE).set(words)
-
-    def _vector(self, head: Shape, k: Extent, column: Extent) -> LlvmValue:
-        code, operand = self._code, self._operand
-        rows, columns = operand.shape[-2:]
-        element = read(operand, operand.address((*head, k, column + code.lane.value)), within([k], [rows]))
-        count = None if columns % TILE == 0 else columns - column
-        return narrowed(code.widen(code.value(element, count=count), code.lanes), BFLOAT16)
+class AmxAttention(Bf16Attention):
+    gemm = AmxTileGemm
 
 
 class _Generator:
-    def __init__(self, tactic: AmxAttention, op: Attention[Operand], code: CpuWriter) -> None:
+    def __init__(self, tactic: Bf16Attention, op: Attention[Operand], code: CpuWriter) -> None:
         self.tactic, self.op, self.code = tactic, op, code
-        self.unit, self.rows = MatrixUnit(code, is_int8=False), QueryRows(op, tactic.group)
+        self.gemm, self.rows = tactic.gemm(code), QueryRows(op, tactic.group)
         self.key_length = op.keys.shape[-1]
         (self.head_dim,) = concrete([op.keys.shape[-2]])
-        self.keys, self.values = _PackedMatrix(code, op.keys), _PackedMatrix(code, op.values)
-        self.queries = _Rows(code, self.keys.steps, is_bf16=True)
-        self.scores = _Rows(code, self.keys.panels, is_bf16=False)
-        self.probabilities = _Rows(code, self.keys.panels, is_bf16=True)
-        self.outputs = _Rows(code, self.values.panels, is_bf16=False)
+        self.keys, self.values = PackedMatrix(code, op.keys), PackedMatrix(code, op.values)
+        self.queries = TileRows(code, self.keys.steps, is_bf16=True)
+        self.scores = TileRows(code, self.keys.panels, is_bf16=False)
+        self.probabilities = TileRows(code, self.keys.panels, is_bf16=True)
+        self.outputs = TileRows(code, self.values.panels, is_bf16=False)
         self.softmax_sums = SoftmaxSums(code, op, TILE)
         self.visible = AllKeys(code, self.key_length)
         if op.key_range:
@@ -108,7 +69,7 @@ class _Generator:
         code, m_tiles, tiles = self.code, self.tactic.m_tiles, ceil_divide(self.rows.count, TILE)
         matrices, blocks = product(self.rows.matrices), ceil_divide(tiles, m_tiles)
         packed = LlvmVariable(code, code.index(-1))  # the matrix whose keys and values are in scratch memory
-        with self.unit.configured(), code.tasks(matrices * blocks) as task:
+        with self.gemm.configured(), code.tasks(matrices * blocks) as task:
             number, block = code.coordinates(task, [matrices, blocks])
             matrix = code.coordinates(number, self.rows.matrices)
             with code.when(code.binary("icmp ne", packed.get(), code.index(number))):
@@ -131,20 +92,21 @@ class _Generator:
             self._copy_query(row, query(row))
         with self.visible.attempts(1, lambda row: self.rows.score_at(query(row), 0)):
             tiles, vectors = self._visible(TILE), self._visible(code.lanes)
-            self._multiply(self.queries, self.keys, self.scores, tiles, _Span(0, self.keys.steps))
+            self.gemm.multiply(self.queries, self.keys, self.scores, count, tiles, Span(0, self.keys.steps))
             with code.loop(count, below=TILE) as row:
                 row_max = self._finish_scores(row, query(row), vectors)
                 self._softmax(row, row_max, vectors)
                 self.visible.note_maximum(0, row_max)
-        self._multiply(self.probabilities, self.values, self.outputs, _Span(0, self.values.panels), self._visible(TILE))
+        panels = Span(0, self.values.panels)
+        self.gemm.multiply(self.probabilities, self.values, self.outputs, count, panels, self._visible(TILE))
         with code.loop(count, below=TILE) as row:
             self.softmax_sums.store_output(row, query(row), self.outputs.at)
 
-    def _visible(self, width: int) -> _Span:
+    def _visible(self, width: int) -> Span:
         """The keys that the tile's masks leave, counted in runs of `width`."""
         start, stop = self.visible.of(0)
         limit = ceil_divide(self.key_length, width) + 1
-        return _Span(self.code.let(start // width, limit), self.code.let(ceil_divide(stop, width), limit))
+        return Span(self.code.let(start // width, limit), self.code.let(ceil_divide(stop, width), limit))
 
     def _copy_query(self, row: Extent, query: Shape) -> None:
         code, queries = self.code, self.op.queries
@@ -155,14 +117,7 @@ class _Generator:
                 value = code.select(mask, value, 0)
             self.queries.at(row, start).set(narrowed(code.widen(value, code.lanes), BFLOAT16))
 
-    def _multiply(self, left: _Rows, right: _PackedMatrix, sums: _Rows, panels: _Span, steps: _Span) -> None:
-        with self.code.loop(panels.stop, panels.start) as panel:
-            self.unit.clear()
-            with self.code.loop(steps.stop, steps.start) as step:
-                self.unit.multiply(left.at(0, step * TILE), 2 * left.pitch, right.square(panel, step), streams_b=True)
-            self.unit.store(sums.at(0, panel * TILE), sums.pitch)
-
-    def _finish_scores(self, row: Extent, query: Shape, vectors: _Span) -> LlvmValue:
+    def _finish_scores(self, row: Extent, query: Shape, vectors: Span) -> LlvmValue:
         """Scales and masks a row of products, and returns the largest. Lanes past the last key get a score of -inf."""
         code = self.code
         lane_max = LlvmVariable(code, code.number(-math.inf, FLOAT32, code.lanes))
@@ -175,7 +130,7 @@ class _Generator:
             lane_max.set(maths.fast_max(lane_max.get(), score))
         return operations.reduce_lanes("max", lane_max.get())
 
-    def _softmax(self, row: Extent, row_max: LlvmValue, vectors: _Span) -> None:
+    def _softmax(self, row: Extent, row_max: LlvmValue, vectors: Span) -> None:
         """Turns a row's scores into exponentials."""
         code = self.code
         lane_sum = LlvmVariable(code, code.zeros())
@@ -190,10 +145,10 @@ class _Generator:
             self.probabilities.at(row, vector * code.lanes).set(code.number(0, FLOAT32, code.lanes // 2))
 
 
-def offer(layer: Layer, context: TacticContext) -> list[Tactic]:
-    if not isinstance(layer.op, Attention) or not context.target.has(Feature.AMX) or context.precision != "bf16":
+def offer(op: Attention[Operand], context: TacticContext) -> list[Tactic]:
+    if context.precision != "bf16" or not context.target.has(Feature.AVX512_BF16):
         return []
-    rows, threads = QueryRows(layer.op, group_size(layer.op)), context.target.units
+    rows, threads = QueryRows(op, group_size(op)), context.target.units
     count, matrices = context.hint(rows.count), context.hint(product(rows.matrices))
     if count < FEWEST_QUERIES:
         return []
@@ -201,4 +156,5 @@ def offer(layer: Layer, context: TacticContext) -> list[Tactic]:
     sizes = (
         balanced_size(tiles, tiles * matrices // tasks) for tasks in ([4 * threads, threads] if threads > 1 else [1])
     )
-    return [AmxAttention(m_tiles, rows.group) for m_tiles in dict.fromkeys(sizes)]
+    kind = AmxAttention if context.target.has(Feature.AMX) else Bf16Attention
+    return [kind(m_tiles, rows.group) for m_tiles in dict.fromkeys(sizes)]
