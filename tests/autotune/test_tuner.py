@@ -8,7 +8,9 @@ import numpy as np
 import onnx
 import pytest
 from support.models import agrees, build, images, model, noise, small_network, weights
+from support.simulated_amx import use_target
 
+from camshaft.autotune.benchmark import Benchmark
 from camshaft.autotune.worker_pool import WORKERS
 from camshaft.backends.cpu.direct import Direct
 from camshaft.ir.extents import SymbolicDim
@@ -30,6 +32,23 @@ def test_a_second_build_times_nothing_and_a_damaged_cache_is_made_again(empty_ca
     for entry in empty_cache.glob("*/*"):
         entry.write_bytes(entry.read_bytes()[:-9])
     assert counts() == (timed, 0)
+
+
+def test_new_tactics_are_not_compared_with_times_from_when_the_machine_was_faster(empty_cache, monkeypatch):
+    def trials(effort, seconds):
+        monkeypatch.setattr(Benchmark, "_time", lambda self, layer, calls: dict.fromkeys(calls, seconds))
+        proto = model("y = MatMul(x, w)", {"x": [200, 1024]}, w=weights(1024, 64))
+        return [trial.seconds for trial in build(proto, effort=effort).report.layers[0].trials]
+
+    earlier, later = trials(effort=1, seconds=1.0), trials(effort=2, seconds=2.0)
+    assert (len(later) > len(earlier) > 1, set(later)) == (True, {2.0})
+
+
+def test_each_precision_checks_and_times_its_own_tactics(empty_cache, monkeypatch):
+    use_target("avx512bf16", monkeypatch)
+    proto = model("y = MatMul(x, w)", {"x": [20, 32]}, w=weights(32, 32))
+    reports = [build(proto, effort=1, precision=precision).report for precision in ("bf16", "fp32")]
+    assert [(report.tactics_timed > 0, report.timings_reused) for report in reports] == [(True, 0)] * 2
 
 
 def test_a_wrong_tactic_is_dropped_with_a_note(empty_cache, monkeypatch):

@@ -54,9 +54,12 @@ class Choice:
         return tuple(self.trial_of(tactic) for tactic in self.tactics if tactic in self.outcomes or tactic == winner)
 
     @property
+    def sound(self) -> list[Tactic]:
+        return [tactic for tactic in self.tactics if not self.trial_of(tactic).problem]
+
+    @property
     def winner(self) -> Tactic:
-        sound = [tactic for tactic in self.tactics if not self.trial_of(tactic).problem]
-        return min(sound, key=lambda tactic: self.trial_of(tactic).seconds or float("inf"), default=self.reference)
+        return min(self.sound, key=lambda tactic: self.trial_of(tactic).seconds or float("inf"), default=self.reference)
 
     @property
     def problem(self) -> str:
@@ -112,7 +115,7 @@ class Tuner:
         has_rivals = listed.tactics != [listed.reference] or is_optional
         if self.effort and not is_empty and has_rivals:
             version = code_version(self.target.kind), self.backend.compiler_version()
-            choice.timing_key = (self.target.device_name, version, layer.signature, sorted(context.opt_sizes.items()))
+            choice.timing_key = (self.target.device_name, version, placed.signature, sorted(context.opt_sizes.items()))
             known = {trial.tactic: trial for trial in self.build.timings.get(choice.timing_key)}
             offered = listed.tactics + listed.reserves
             choice.outcomes = {tactic: known[str(tactic)] for tactic in offered if str(tactic) in known}
@@ -146,8 +149,8 @@ class Tuner:
 
     def _time(self, choices: Sequence[Choice], timer: Device, layers: Sequence[PlacedLayer]) -> None:
         """Checks tactics while others are being compiled, but times them only once the workers are quiet."""
-        # A winner from the cache runs again, so that new tactics meet it under the same conditions.
-        entered = {id(choice): list(dict.fromkeys([*choice.untried, choice.winner])) for choice in choices}
+        # Those from the cache run again, since a machine's speed changes from one build to the next.
+        entered = {id(choice): choice.sound for choice in choices}
         constants = [operand for placed in layers for operand in placed.layer.operands if operand.is_constant]
         weight_bytes = sum(self.context.hint(operand.span) * operand.dtype.itemsize for operand in constants)
         benchmark, checked = Benchmark(timer, self.context.opt_sizes, weight_bytes), dict[int, list[Candidate]]()
