@@ -63,7 +63,7 @@ class _Functional(torch.nn.Module):
         for at in arguments.weights:
             self.register_buffer(f"weight_{at}", given[at].detach())
 
-    def forward(self, *inputs: Any) -> tuple[Any, ...]:
+    def forward(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
         arguments = self._arguments
         values = dict(zip(arguments.inputs, inputs, strict=True)) | self._constants
         values |= {at: getattr(self, f"weight_{at}") for at in arguments.weights}
@@ -80,4 +80,4 @@ def exported(graph: Any, arguments: GraphArguments, given: Sequence[Any], eager:
     axes = tuple(dict.fromkeys(arguments.dynamic_axes[at], torch.export.Dim.AUTO) for at in arguments.inputs)
     with torch.no_grad():
         examples = tuple(given[at].clone(memory_format=torch.contiguous_format) for at in arguments.inputs)
-        return torch.export.export(module, examples, dynamic_shapes=(axes,) if axes else None, strict=False)
+        return torch.export.export(module, (examples,), dynamic_shapes=(axes,) if axes else None, strict=False)

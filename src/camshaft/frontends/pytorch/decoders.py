@@ -140,7 +140,13 @@ class _Decoder(torch.nn.Module):
         fresh = _parts(next(x for x in outputs.values() if type(x).__name__.endswith("Cache")), "")
         given["encoder_outputs"] = (outputs.encoder_last_hidden_state,)
         cached = [(past[part], x) for part, x in fresh.items() if "encoder" in part]
-        return _cache_of([torch.cat([old, x[:, :, old.shape[2] :]], 2) for old, x in cached])
+        return _cache_of([_completed(old, x) for old, x in cached])
+
+
+def _completed(old: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
+    joined = torch.cat([old, whole[:, :, old.shape[2] :]], 2)
+    torch._check(joined.shape[2] > 0)  # transformers asks, and an older PyTorch cannot tell
+    return joined
 
 
 def _cache_of(tensors: Sequence[torch.Tensor]) -> Any:

@@ -40,6 +40,8 @@ def export(call: TracedCall, progress: Progress) -> Any:
     except Exception as error:  # from the user's code, or from any of the exporter's stages
         raise export_error(call, error.__cause__ or error) from error
     assert exported
+    if any(map(_has_float_indices, exported.model.graph.all_nodes())):  # which an older PyTorch exports
+        raise export_error(call, TypeError("it uses floats as indices"))
     _mask_with_infinity(exported.model.graph)
     for node in exported.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with the paths of the user's files
@@ -53,6 +55,11 @@ def export_error(call: TracedCall, error: BaseException) -> ModelError:
     cause = textwrap.shorten(str(error).strip().partition("\n\n")[0], 300).rstrip(".")
     remedy = ", and inputs that are not floats need the model as (module, example_inputs)" * call.is_made_up
     return ModelError(f"PyTorch cannot export {call.name}: {cause}; torch.onnx.export tells more{remedy}")
+
+
+def _has_float_indices(node: ir.Node) -> bool:
+    indices = node.inputs[1] if node.op_type.startswith("Gather") else None
+    return indices is not None and indices.dtype is not None and indices.dtype.is_floating_point()
 
 
 def _mask_with_infinity(graph: ir.Graph) -> None:
