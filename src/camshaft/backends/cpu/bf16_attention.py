@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from camshaft.backends.cpu import maths, operations
 from camshaft.backends.cpu.attention_parts import SoftmaxSums
-from camshaft.backends.cpu.bf16_tiles import AmxTileGemm, PackedMatrix, Span, TileGemm, TileRows, VectorTileGemm
+from camshaft.backends.cpu.bf16_tiles import AmxTileGemm, Interval, PackedMatrix, TileGemm, TileRows, VectorTileGemm
 from camshaft.backends.cpu.dsl import LlvmValue, LlvmVariable
 from camshaft.backends.cpu.key_panels import AllKeys, VisibleKeys
 from camshaft.backends.cpu.matrix_unit import TILE
@@ -92,21 +92,21 @@ class _Generator:
             self._copy_query(row, query(row))
         with self.visible.attempts(1, lambda row: self.rows.score_at(query(row), 0)):
             tiles, vectors = self._visible(TILE), self._visible(code.lanes)
-            self.gemm.multiply(self.queries, self.keys, self.scores, count, tiles, Span(0, self.keys.steps))
+            self.gemm.multiply(self.queries, self.keys, self.scores, count, tiles, Interval(0, self.keys.steps))
             with code.loop(count, below=TILE) as row:
                 row_max = self._finish_scores(row, query(row), vectors)
                 self._softmax(row, row_max, vectors)
                 self.visible.note_maximum(0, row_max)
-        panels = Span(0, self.values.panels)
+        panels = Interval(0, self.values.panels)
         self.gemm.multiply(self.probabilities, self.values, self.outputs, count, panels, self._visible(TILE))
         with code.loop(count, below=TILE) as row:
             self.softmax_sums.store_output(row, query(row), self.outputs.at)
 
-    def _visible(self, width: int) -> Span:
+    def _visible(self, width: int) -> Interval:
         """The keys that the tile's masks leave, counted in runs of `width`."""
         start, stop = self.visible.of(0)
         limit = ceil_divide(self.key_length, width) + 1
-        return Span(self.code.let(start // width, limit), self.code.let(ceil_divide(stop, width), limit))
+        return Interval(self.code.let(start // width, limit), self.code.let(ceil_divide(stop, width), limit))
 
     def _copy_query(self, row: Extent, query: Shape) -> None:
         code, queries = self.code, self.op.queries
@@ -117,7 +117,7 @@ class _Generator:
                 value = code.select(mask, value, 0)
             self.queries.at(row, start).set(narrowed(code.widen(value, code.lanes), BFLOAT16))
 
-    def _finish_scores(self, row: Extent, query: Shape, vectors: Span) -> LlvmValue:
+    def _finish_scores(self, row: Extent, query: Shape, vectors: Interval) -> LlvmValue:
         """Scales and masks a row of products, and returns the largest. Lanes past the last key get a score of -inf."""
         code = self.code
         lane_max = LlvmVariable(code, code.number(-math.inf, FLOAT32, code.lanes))
@@ -130,7 +130,7 @@ class _Generator:
             lane_max.set(maths.fast_max(lane_max.get(), score))
         return operations.reduce_lanes("max", lane_max.get())
 
-    def _softmax(self, row: Extent, row_max: LlvmValue, vectors: Span) -> None:
+    def _softmax(self, row: Extent, row_max: LlvmValue, vectors: Interval) -> None:
         """Turns a row's scores into exponentials."""
         code = self.code
         lane_sum = LlvmVariable(code, code.zeros())

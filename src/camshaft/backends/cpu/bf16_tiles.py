@@ -19,7 +19,7 @@ SQUARE = TILE * TILE  # elements of B in one step along K
 STRIP = 8  # rows of the vector unit's microkernel
 
 
-class Span(NamedTuple):
+class Interval(NamedTuple):
     start: Extent
     stop: Extent
 
@@ -78,7 +78,7 @@ class TileGemm(ABC):
 
     @abstractmethod
     def multiply(
-        self, left: TileRows, right: PackedMatrix, sums: TileRows, rows: Extent, panels: Span, steps: Span
+        self, left: TileRows, right: PackedMatrix, sums: TileRows, rows: Extent, panels: Interval, steps: Interval
     ) -> None:
         """Sets these panels of `sums`, in at least so many rows, to the product over these steps of K."""
 
@@ -92,7 +92,7 @@ class AmxTileGemm(TileGemm):
         return self._unit.configured()
 
     def multiply(
-        self, left: TileRows, right: PackedMatrix, sums: TileRows, rows: Extent, panels: Span, steps: Span
+        self, left: TileRows, right: PackedMatrix, sums: TileRows, rows: Extent, panels: Interval, steps: Interval
     ) -> None:
         with self.code.loop(panels.stop, panels.start) as panel:
             self._unit.clear()
@@ -103,7 +103,7 @@ class AmxTileGemm(TileGemm):
 
 class VectorTileGemm(TileGemm):
     def multiply(
-        self, left: TileRows, right: PackedMatrix, sums: TileRows, rows: Extent, panels: Span, steps: Span
+        self, left: TileRows, right: PackedMatrix, sums: TileRows, rows: Extent, panels: Interval, steps: Interval
     ) -> None:
         code, strips = self.code, ceil_divide(rows, STRIP)
         with code.loop(panels.stop, panels.start) as panel, code.loop(strips, below=TILE // STRIP) as strip:
