@@ -11,7 +11,6 @@ from support.requirements import needs_triton
 from camshaft import DeviceError
 from camshaft.autotune.worker_pool import WORKERS
 from camshaft.program.target import Feature
-from camshaft.runtime import devices
 from camshaft.runtime.cpu.targets import supported_instruction_sets
 from camshaft.runtime.devices import open_device
 
@@ -98,9 +97,7 @@ def amx(monkeypatch):
     if "amx" not in supported_instruction_sets():
         from support import simulated_amx
 
-        device = simulated_amx.SimulatedAmx(runs_on="avx512")
-        monkeypatch.setattr(devices, "open_device", lambda *_: device)
-        monkeypatch.setattr(WORKERS, "compile", device.compile)
+        simulated_amx.simulate("amx", monkeypatch, runs_on="avx512")
     return "cpu"
 
 

@@ -5,11 +5,7 @@ from support import quantized_cases
 from support.foreign import emulated
 from support.kernel_cases import CASES
 from support.models import agrees
-from support.simulated_amx import SimulatedAmx
-
-from camshaft.autotune.worker_pool import WORKERS
-from camshaft.runtime import devices
-from camshaft.runtime.cpu.targets import supported_instruction_sets
+from support.simulated_amx import simulate
 
 pytestmark = emulated
 
@@ -19,9 +15,7 @@ pytestmark = emulated
     [("3x3 odd channels", "bf16"), ("transposed", "bf16"), ("1x1", "int8"), ("open", "int8"), ("matmul", "int8")],
 )
 def test_amx(name, precision, monkeypatch):
-    device = SimulatedAmx(runs_on=supported_instruction_sets()[0])
-    monkeypatch.setattr(devices, "open_device", lambda *_: device)
-    monkeypatch.setattr(WORKERS, "compile", device.compile)
+    simulate("amx", monkeypatch)
     proto, feeds = (CASES if precision == "bf16" else quantized_cases.CASES)[name]
     engine = agrees(proto, *feeds, precision=precision, tolerance=2e-2 if precision == "bf16" else 1e-9)
     assert any(layer.tactic.startswith("AmxGemm") for layer in engine.report.layers)

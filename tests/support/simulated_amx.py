@@ -39,11 +39,15 @@ class SimulatedAmx(CpuDevice):
         return kernels
 
 
+def simulate(name, monkeypatch, runs_on=None):
+    device = SimulatedAmx(runs_on or supported_instruction_sets()[0], target=name)
+    monkeypatch.setattr(devices, "open_device", lambda *_: device)
+    monkeypatch.setattr(WORKERS, "compile", device.compile)
+
+
 def use_target(name, monkeypatch):
     """Makes the device `cpu` one of this target, which is simulated unless the processor has it."""
     if name in supported_instruction_sets():
         monkeypatch.setenv("CAMSHAFT_CPU_TARGET", name)
     else:
-        device = SimulatedAmx(runs_on=supported_instruction_sets()[0], target=name)
-        monkeypatch.setattr(devices, "open_device", lambda *_: device)
-        monkeypatch.setattr(WORKERS, "compile", device.compile)
+        simulate(name, monkeypatch)

@@ -64,6 +64,7 @@ class _Functional(torch.nn.Module):
             self.register_buffer(f"weight_{at}", given[at].detach())
 
     def forward(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
+        """The inputs are one argument, since PyTorch 2.9 writes broken shape guards for `*inputs`."""
         arguments = self._arguments
         values = dict(zip(arguments.inputs, inputs, strict=True)) | self._constants
         values |= {at: getattr(self, f"weight_{at}") for at in arguments.weights}

@@ -20,6 +20,7 @@ def offer(layer: Layer, context: TacticContext) -> list[Tactic]:
     grouped, by_head = (_blocked(QueryRows(layer.op, group), context) for group in (group_size(layer.op), 1))
     blocked = dict.fromkeys(tactic for pair in zip(grouped, by_head, strict=True) for tactic in pair)
     in_bf16, in_fp32 = bf16_attention.offer(layer.op, context), [*_flash(layer.op, context), *blocked]
+    # Even the shortest shortlist times both precisions.
     return [*in_bf16[:1], *in_fp32[:1], *in_bf16[1:], *in_fp32[1:]]
 
 
