@@ -1,15 +1,18 @@
 """The limits of containers, as Python finds them and as a C package does."""
 
+import contextlib
 import os
 import sys
 
 import pytest
+from support.models import small_network
 
 from camshaft.host.dsl import Module
 from camshaft.host.library import limits as native_limits
 from camshaft.host.library import system
 from camshaft.runtime import native
 from camshaft.runtime.cpu import limits
+from camshaft.runtime.onnx_runtime import open_session
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has cgroups")
 CORES, UNLIMITED = 64, 2**63 - 4096
@@ -67,11 +70,23 @@ def test_limits_of_cgroups(name, tmp_path, monkeypatch):
     assert list(found_natively()) == wanted
 
 
-def test_both_agree_on_this_machine_and_obey_the_affinity():
-    assert found_natively() == (limits.usable_cores(), limits.usable_memory())
+@contextlib.contextmanager
+def on_one_core():
     allowed = os.sched_getaffinity(0)
     os.sched_setaffinity(0, [max(allowed)])
     try:
-        assert (found_natively()[0], limits.usable_cores()) == (1, 1)
+        yield
     finally:
         os.sched_setaffinity(0, allowed)
+
+
+def test_both_agree_on_this_machine_and_obey_the_affinity():
+    assert found_natively() == (limits.usable_cores(), limits.usable_memory())
+    with on_one_core():
+        assert (found_natively()[0], limits.usable_cores()) == (1, 1)
+
+
+def test_onnx_runtime_gets_a_thread_for_each_usable_core():
+    with on_one_core():
+        session = open_session(small_network().SerializeToString(), {}, optimized=False)
+    assert session.get_session_options().intra_op_num_threads == 1

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from camshaft.runtime.cpu.limits import usable_cores
+
 
 def open_session(
     model: bytes, external: Mapping[str, memoryview], optimized: bool, threads: int = 0, prepacks: bool = False
@@ -14,7 +16,9 @@ def open_session(
     from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession  # which `install` leaves alone
 
     options = onnxruntime.SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads = 4, threads
+    options.log_severity_level = 4
+    # Left to itself, it pins a thread to each core of the machine, whatever the affinity and the quota allow.
+    options.intra_op_num_threads = threads or usable_cores()
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # our own threads need the cores next
     if not optimized:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
