@@ -94,8 +94,14 @@ def test_a_missing_library_names_its_extra(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def bert(tmp_path):
-    transformers = pytest.importorskip("transformers", reason="transformers is not installed")
+def transformers():
+    pytest.importorskip("torch", reason="PyTorch is not installed")  # transformers imports without it
+    pytest.importorskip("onnxscript", reason="onnxscript is not installed")
+    return pytest.importorskip("transformers", reason="transformers is not installed")
+
+
+@pytest.fixture
+def bert(transformers, tmp_path):
     transformers.set_seed(0)
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 24}
     module = transformers.BertForSequenceClassification(transformers.BertConfig(vocab_size=50, **sizes)).eval()
@@ -164,8 +170,7 @@ def test_missing_weights_that_reach_an_output(bert, tmp_path, part):
         read_model(tmp_path)
 
 
-def test_missing_weights_that_reach_no_output(tmp_path):
-    transformers = pytest.importorskip("transformers", reason="transformers is not installed")
+def test_missing_weights_that_reach_no_output(transformers, tmp_path):
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 24}
     encoder = transformers.ViTConfig(image_size=16, patch_size=8, **sizes)
     decoder = transformers.TrOCRConfig(vocab_size=50, decoder_ffn_dim=24, **sizes)
@@ -176,8 +181,7 @@ def test_missing_weights_that_reach_no_output(tmp_path):
 
 
 @pytest.mark.parametrize("size", ["large", -1, [1, 2, 3], 1 << 40])
-def test_a_preprocessor_with_no_usable_size(tmp_path, size):
-    transformers = pytest.importorskip("transformers", reason="transformers is not installed")
+def test_a_preprocessor_with_no_usable_size(transformers, tmp_path, size):
     transformers.ResNetModel(transformers.ResNetConfig(hidden_sizes=[4], depths=[1])).save_pretrained(tmp_path)
     (tmp_path / "preprocessor_config.json").write_text(json.dumps({"size": size}))
     with pytest.raises(camshaft.ModelError, match="no usable size of input"):
