@@ -32,6 +32,7 @@ CODES = {}  # by the key that takes the place of their cubin
 DRIVERS = []  # engines that outlive a test still free their memory through its driver
 STEPS = {}  # of each TMA descriptor, by its address and its block; Triton knows nothing of them
 MMA_TYPES = []  # of the running kernel's INT8 dots, or `dp4a`
+FAILURES = []  # of the running cooperative kernel's blocks
 
 
 def compile_in_process(jobs, after_each=None):
@@ -66,8 +67,12 @@ def _pointer(address, dtype):
 
 
 def _patch_index(tensor, scope, patch=interpreter._patch_lang_tensor):
-    patch(tensor, scope)
-    scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+    """Triton patches again in each call of its library, while other blocks run, so its `__index__` must never show."""
+
+    def set_attr(owner, name, value):
+        scope.set_attr(owner, name, (lambda self: self.handle.data.item()) if name == "__index__" else value)
+
+    patch(tensor, types.SimpleNamespace(set_attr=set_attr))
 
 
 def _numbers(handle):
@@ -113,6 +118,20 @@ def _box_pointers(descriptor, origin):
     return interpreter.TensorHandle(base.data + offsets.astype("u8"), base.dtype.scalar), inside
 
 
+def _unless_a_block_failed(read):
+    """The peers of a block that has failed would poll for ever."""
+
+    def checked(*arguments, **keywords):
+        assert not FAILURES
+        return read(*arguments, **keywords)
+
+    return checked
+
+
+for _name in "create_masked_load", "create_atomic_rmw":
+    setattr(
+        interpreter.InterpreterBuilder, _name, _unless_a_block_failed(getattr(interpreter.InterpreterBuilder, _name))
+    )
 interpreter.TensorDescHandle.materialize_pointers = _box_pointers
 interpreter._patch_lang_tensor = _patch_index
 interpreter.InterpreterBuilder.create_dot = _fast_dot
@@ -129,12 +148,19 @@ def _cooperatively(kernel, blocks):
 
     def block(number, arguments):
         _BLOCK.at = (number, 0, 0)
-        with np.errstate(all="ignore"):
-            kernel(**arguments)
+        try:
+            with np.errstate(all="ignore"):
+                kernel(**arguments)
+        except Exception as failure:
+            FAILURES.append(failure)
 
     def launch(**arguments):
         with ThreadPoolExecutor(blocks) as threads:
-            list(threads.map(block, range(blocks), [arguments] * blocks))
+            threads.map(block, range(blocks), [arguments] * blocks)
+        if FAILURES:
+            first = FAILURES[0]
+            FAILURES.clear()
+            raise first
 
     launch.__signature__ = inspect.signature(kernel)
     return launch
