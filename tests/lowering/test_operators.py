@@ -250,6 +250,8 @@ def test_weights_of_types_that_have_no_kernels():
         ("y = Unsqueeze(x, zeros)", "names an axis twice"),
         ('y = Einsum<equation="aiij->aj">(x)', "sizes that share a letter must be equal, but are 3 and 5"),
         ("y = DepthToSpace<blocksize=2>(x)", "number of channels must be a multiple of 4, but is 3"),
+        ("y = Reshape(x, rows)", "number of elements in .* must be a multiple of 11, but is"),
+        ("y = Reshape(x, free)", "is not a valid shape"),
         ("y = Tile(x, minus)", "repeats is negative"),
         ("y = RNN<hidden_size=1>(w, w, w, short)", "weights or biases"),
         ("y = RNN<hidden_size=1>(w, w, w, , , wide)", "first state"),
@@ -257,6 +259,7 @@ def test_weights_of_types_that_have_no_kernels():
 )
 def test_a_node_that_makes_no_sense_is_refused(body, message):
     constants = {"zeros": [0, 0], "minus": [1, 1, -1, 1], "w": noise(1, 1, 1), "short": noise(1, 1)}
+    constants |= {"rows": [-1, 11], "free": [-1, -1]}
     with pytest.raises(ModelError, match=f"node 'it'.*{message}"):
         build(model(f"[it] {body}", {"x": IMAGE}, wide=noise(1, 1, 2), **constants))
 

@@ -114,7 +114,7 @@ class Grower:
     def slice(self, x, *shape):
         at = self.number(0, 2)
         start, step = self.number(0, shape[at] - 1), self.draw(st.sampled_from([1, 2, -1]))
-        given = ", ".join(self.constant([value]) for value in (start, step * 999, at + 1, step))
+        given = ", ".join(self.constant([value]) for value in (start, step * 2**30, at + 1, step))
         return self.add(
             f"Slice({x}, {given})", [len(range(n)[start::step]) if d == at else n for d, n in enumerate(shape)]
         )

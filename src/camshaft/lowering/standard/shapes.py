@@ -90,12 +90,14 @@ def reshape(node: Node, x: Tensor, shape: Integers, *, allowzero: int = 0) -> Te
         shape = _resolved(node, x, node.short_list(shape), allowzero)
     asked = node.sizes(shape)
     new = [x.shape[at] if extent == 0 and not allowzero else extent for at, extent in enumerate(asked)]
-    if new.count(-1) == 1:
-        rest = product(extent for extent in new if extent != -1)
-        new[new.index(-1)] = x.size // rest
-    if any(at_most(extent, -1) for extent in new):
+    given = [extent for extent in new if extent != -1]
+    if len(given) < len(new) - 1 or any(at_most(extent, -1) for extent in given):
         raise ModelError(f"{asked} is not a valid shape")
-    node.same(x.size, product(new), f"the numbers of elements in {list(x.shape)} and in the new shape {asked}")
+    if -1 in new:
+        what = f"for the new shape {asked}, the number of elements in {list(x.shape)}"
+        new[new.index(-1)] = node.quotient(x.size, product(given), what)
+    else:
+        node.same(x.size, product(new), f"the numbers of elements in {list(x.shape)} and in the new shape {asked}")
     return compose.reshape(x, new)
 
 
