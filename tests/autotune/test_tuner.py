@@ -1,5 +1,6 @@
 """Tuning: which tactics are dropped, the compiling workers, and timings that are reused."""
 
+import collections
 import dataclasses
 import subprocess
 import sys
@@ -8,9 +9,12 @@ import numpy as np
 import onnx
 import pytest
 from support.models import agrees, build, images, model, noise, small_network, weights
+from support.requirements import needs_triton
 from support.simulated_amx import use_target
 
+from camshaft.autotune import tuner
 from camshaft.autotune.benchmark import Benchmark
+from camshaft.autotune.shortlist import shortlist
 from camshaft.autotune.worker_pool import WORKERS
 from camshaft.backends.cpu.direct import Direct
 from camshaft.ir.extents import SymbolicDim
@@ -142,6 +146,36 @@ def test_the_default_effort_searches_furthest_where_the_operations_are(empty_cac
     proto = model("a = MatMul(x, w) y = MatMul(a, u)", {"x": [200, 1024]}, w=weights(1024, 64), u=weights(64, 48))
     major, minor = agrees(proto, {"x": noise(200, 1024)}, effort=2).report.layers
     assert len(major.trials) > len(minor.trials) == 2
+
+
+@pytest.mark.parametrize(
+    ("target", "rows", "width", "most"),
+    [
+        ("sm_90", 2048, 1024, 5),
+        ("sm_90", 256, 512, 2),
+        ("sm_90", 64, 256, 1),
+        ("sm_86", 64, 256, 5),
+        ("sm_90", 16, 2048, 5),  # few operations, but many weights
+    ],
+)
+def test_a_small_gemm_has_fewer_tactics_where_two_families_offer_it(monkeypatch, target, rows, width, most):
+    needs_triton()
+    taken, offered = {}, {}
+
+    def recorded(placed, families, context, breadth, workspace):
+        listed = shortlist(placed, families, context, breadth, workspace)
+        taken[placed.origins] = list(collections.Counter(map(type, listed.tactics)).values())
+        offered[placed.origins] = [len(offer) for family in families if (offer := family(placed.layer, context))][:-1]
+        return listed
+
+    monkeypatch.setattr(tuner, "shortlist", recorded)
+    inputs = {"x": np.empty((8192, 1024), "f2"), "v": np.empty((rows, width), "f2")}
+    constants = {"w": np.ones((1024, 1024), "f2"), "u": np.ones((width, width), "f2")}
+    proto = model("[large] y = MatMul(x, w) [other] z = MatMul(v, u)", inputs, "y, z", **constants)
+    build(proto, "auto", target=target, precision="fp16", effort=2)
+    assert max(offered["other",]) > 2
+    for name, limit in ("large", 5), ("other", most):
+        assert taken[name,] == [min(count, limit) for count in offered[name,]]
 
 
 def test_a_tactic_is_not_dropped_for_rounding_a_tie_the_other_way(empty_cache):

@@ -173,7 +173,7 @@ def test_a_gemm_with_its_norm_builds(name, width, monkeypatch):
 
 def test_a_family_falls_back_on_its_smallest_tactic_and_not_on_loops(monkeypatch):
     monkeypatch.setitem(GPUS, "sm_86", dataclasses.replace(GPUS["sm_86"], shared_bytes=8 << 10))
-    monkeypatch.setattr(tuner, "breadth_for", lambda *_: Breadth(1, 1, 1))
+    monkeypatch.setattr(tuner, "breadth_for", lambda *_: Breadth(1, 1, 1, 1))
     monkeypatch.setattr(gemm_offers, "_estimated_cycles", lambda tactic, *_: -tactic.block_k)
     (layer,) = build(CASES["split-K"][0], "auto", target="sm_86", precision="fp16").report.layers
     assert [trial.rejection for trial in layer.trials] == [Rejection.TOO_LARGE, None]

@@ -6,9 +6,14 @@ from dataclasses import dataclass, field
 
 from camshaft.backends.tactic import Family, Tactic, TacticContext
 from camshaft.ir.extents import evaluate
+from camshaft.ir.layer import Layer
+from camshaft.ir.primitives import Contraction
 from camshaft.passes.layers import PlacedLayer
 
-MAJOR_SHARE = 0.08  # of the operations, from which a layer has more of its tactics timed
+MAJOR_SHARE = 0.08  # of the work, from which a layer has more of its tactics timed
+# On Hopper two families offer each GEMM. Most of a build would go into compiling those of layers too small to matter.
+MINOR_SHARE, TINY_SHARE = 0.02, 0.005
+OPERATIONS_PER_BYTE = 64  # on a GPU, so that a GEMM that is bound by its weights does not count as small
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,7 @@ class Breadth:
     usual: int
     first_well_ranked: int  # from a well-ranked family that is the layer's best guess
     later_well_ranked: int
+    rival_gemms: int  # where several families offer one GEMM or convolution on a GPU
 
     def of(self, offer: Sequence[Tactic], is_first: bool) -> int:
         if not offer[0].is_well_ranked:
@@ -32,12 +38,22 @@ class Breadth:
         return self.first_well_ranked if is_first else self.later_well_ranked
 
 
+def work_in(layer: Layer, context: TacticContext) -> int:
+    """A rough measure of a layer's time, in operations."""
+    per_byte = OPERATIONS_PER_BYTE if context.target.kind == "cuda" else 0
+    return context.hint(layer.operations + per_byte * layer.traffic)
+
+
 def breadth_for(effort: int, share: float) -> Breadth:
-    """The breadth for a layer. `share` is the part of the network's operations in the layers with its signature."""
+    """The breadth for a layer. `share` is the part of the network's work in the layers with its signature.
+
+    A fusion group is not yet part of the network, so its share is 0 whatever its size.
+    """
     if effort == 2:
-        return Breadth(5, 5 if share >= MAJOR_SHARE else 2, 2)
+        rival_gemms = 1 if 0 < share < TINY_SHARE else 2 if 0 < share < MINOR_SHARE else 5
+        return Breadth(5, 5 if share >= MAJOR_SHARE else 2, 2, rival_gemms)
     count = {0: 8, 1: 2, 3: 24}[effort]  # untimed, the next is compiled only if the one before it fails
-    return Breadth(count, count, count)
+    return Breadth(count, count, count, count)
 
 
 def shortlist(
@@ -56,7 +72,9 @@ def shortlist(
     if context.shares_weights and layer.weights is not None:
         unpadded = ([tactic for tactic in offer if not tactic.pads_weights(layer)] for offer in offers)
         offers = list(filter(None, unpadded)) or offers
-    taken = (itertools.islice(filter(fits, offer), breadth.of(offer, offer is offers[0])) for offer in offers)
+    has_rival_gemms = target.kind == "cuda" and isinstance(layer.op, Contraction) and len(offers) > 1
+    counts = [breadth.rival_gemms if has_rival_gemms else breadth.of(offer, offer is offers[0]) for offer in offers]
+    taken = (itertools.islice(filter(fits, offer), count) for offer, count in zip(offers, counts, strict=True))
     tactics = list(itertools.chain(*taken)) or list(loops[: breadth.usual])
     reserves = [offer[-1] for offer in offers if offer[-1] not in tactics and fits(offer[-1])]
     return Shortlist(tactics, loops[-1], reserves)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from camshaft.autotune.benchmark import Benchmark, Candidate
 from camshaft.autotune.cache import code_version
 from camshaft.autotune.context import BuildContext
-from camshaft.autotune.shortlist import Shortlist, breadth_for, shortlist
+from camshaft.autotune.shortlist import Shortlist, breadth_for, shortlist, work_in
 from camshaft.autotune.worker import Job
 from camshaft.autotune.worker_pool import WORKERS
 from camshaft.backends.backend import backend_for
@@ -84,20 +84,20 @@ class Tuner:
     def choose(self, layers: Sequence[PlacedLayer], optional: Container[int] = ()) -> list[Choice]:
         """A choice for each layer, timed in their order. Those at the `optional` positions may end with no kernel."""
         choices: dict[tuple[str, str], Choice] = {}
-        operations = collections.Counter[tuple[str, str]]()
+        work = collections.Counter[tuple[str, str]]()
         for position, placed in enumerate(layers):
             if position not in optional:
-                operations[placed.signature] += self.context.hint(placed.layer.operations)
-        total = operations.total()
+                work[placed.signature] += work_in(placed.layer, self.context)
+        total = work.total()
         for placed in layers:
             if placed.signature not in choices:
-                share = operations[placed.signature] / total
-                choices[placed.signature] = self._start(placed, share, is_optional=placed.signature not in operations)
+                share = work[placed.signature] / total
+                choices[placed.signature] = self._start(placed, share, is_optional=placed.signature not in work)
         while self.timer and (untimed := [choice for choice in choices.values() if choice.untried]):
             self._time(untimed, self.timer, layers)
         while unsettled := [x for x in choices.values() if x.winner not in x.kernels and not x.problem]:
             self._compile((choice, choice.winner) for choice in unsettled)
-        for choice in map(choices.__getitem__, operations):
+        for choice in map(choices.__getitem__, work):
             if choice.winner not in choice.kernels:
                 nodes = ", ".join(map(repr, choice.placed.origins))
                 raise UnsupportedError(f"no kernel compiles for {nodes}: {choice.problem}")
