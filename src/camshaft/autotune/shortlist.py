@@ -10,7 +10,7 @@ from camshaft.ir.layer import Layer
 from camshaft.ir.primitives import Contraction
 from camshaft.passes.layers import PlacedLayer
 
-MAJOR_SHARE = 0.08  # of the work, from which a layer has more of its tactics timed
+MAJOR_SHARE = 0.08  # of the network's cost, from which a layer has more of its tactics timed
 # On Hopper two families offer each GEMM. Most of a build would go into compiling those of layers too small to matter.
 MINOR_SHARE, TINY_SHARE = 0.02, 0.005
 OPERATIONS_PER_BYTE = 64  # on a GPU, so that a GEMM that is bound by its weights does not count as small
@@ -32,28 +32,31 @@ class Breadth:
     later_well_ranked: int
     rival_gemms: int  # where several families offer one GEMM or convolution on a GPU
 
-    def of(self, offer: Sequence[Tactic], is_first: bool) -> int:
-        if not offer[0].is_well_ranked:
-            return self.usual
-        return self.first_well_ranked if is_first else self.later_well_ranked
+    def counts(self, offers: Sequence[Sequence[Tactic]], is_gpu_gemm: bool) -> list[int]:
+        if is_gpu_gemm and len(offers) > 1:
+            return [self.rival_gemms] * len(offers)
+        ranked = itertools.chain([self.first_well_ranked], itertools.repeat(self.later_well_ranked))
+        return [count if offer[0].is_well_ranked else self.usual for offer, count in zip(offers, ranked, strict=False)]
 
 
-def work_in(layer: Layer, context: TacticContext) -> int:
+def rough_cost(layer: Layer, context: TacticContext) -> int:
     """A rough measure of a layer's time, in operations."""
     per_byte = OPERATIONS_PER_BYTE if context.target.kind == "cuda" else 0
     return context.hint(layer.operations + per_byte * layer.traffic)
 
 
-def breadth_for(effort: int, share: float) -> Breadth:
-    """The breadth for a layer. `share` is the part of the network's work in the layers with its signature.
+def breadth_for(effort: int, share: float | None) -> Breadth:
+    """The breadth for a layer. `share` is the part of the network's cost in the layers with its signature.
 
-    A fusion group is not yet part of the network, so its share is 0 whatever its size.
+    A fusion group has no share, since it is not yet part of the network.
     """
-    if effort == 2:
-        rival_gemms = 1 if 0 < share < TINY_SHARE else 2 if 0 < share < MINOR_SHARE else 5
-        return Breadth(5, 5 if share >= MAJOR_SHARE else 2, 2, rival_gemms)
-    count = {0: 8, 1: 2, 3: 24}[effort]  # untimed, the next is compiled only if the one before it fails
-    return Breadth(count, count, count, count)
+    if effort != 2:
+        count = {0: 8, 1: 2, 3: 24}[effort]  # untimed, the next is compiled only if the one before it fails
+        return Breadth(count, count, count, count)
+    if share is None:
+        return Breadth(5, 2, 2, 5)
+    rival_gemms = 1 if share < TINY_SHARE else 2 if share < MINOR_SHARE else 5
+    return Breadth(5, 5 if share >= MAJOR_SHARE else 2, 2, rival_gemms)
 
 
 def shortlist(
@@ -72,8 +75,7 @@ def shortlist(
     if context.shares_weights and layer.weights is not None:
         unpadded = ([tactic for tactic in offer if not tactic.pads_weights(layer)] for offer in offers)
         offers = list(filter(None, unpadded)) or offers
-    has_rival_gemms = target.kind == "cuda" and isinstance(layer.op, Contraction) and len(offers) > 1
-    counts = [breadth.rival_gemms if has_rival_gemms else breadth.of(offer, offer is offers[0]) for offer in offers]
+    counts = breadth.counts(offers, is_gpu_gemm=target.kind == "cuda" and isinstance(layer.op, Contraction))
     taken = (itertools.islice(filter(fits, offer), count) for offer, count in zip(offers, counts, strict=True))
     tactics = list(itertools.chain(*taken)) or list(loops[: breadth.usual])
     reserves = [offer[-1] for offer in offers if offer[-1] not in tactics and fits(offer[-1])]

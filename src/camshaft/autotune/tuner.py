@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from camshaft.autotune.benchmark import Benchmark, Candidate
 from camshaft.autotune.cache import code_version
 from camshaft.autotune.context import BuildContext
-from camshaft.autotune.shortlist import Shortlist, breadth_for, shortlist, work_in
+from camshaft.autotune.shortlist import Shortlist, breadth_for, rough_cost, shortlist
 from camshaft.autotune.worker import Job
 from camshaft.autotune.worker_pool import WORKERS
 from camshaft.backends.backend import backend_for
@@ -84,20 +84,20 @@ class Tuner:
     def choose(self, layers: Sequence[PlacedLayer], optional: Container[int] = ()) -> list[Choice]:
         """A choice for each layer, timed in their order. Those at the `optional` positions may end with no kernel."""
         choices: dict[tuple[str, str], Choice] = {}
-        work = collections.Counter[tuple[str, str]]()
+        costs = collections.Counter[tuple[str, str]]()
         for position, placed in enumerate(layers):
             if position not in optional:
-                work[placed.signature] += work_in(placed.layer, self.context)
-        total = work.total()
+                costs[placed.signature] += rough_cost(placed.layer, self.context)
+        total = costs.total()
+        shares = {signature: cost / total for signature, cost in costs.items()}
         for placed in layers:
             if placed.signature not in choices:
-                share = work[placed.signature] / total
-                choices[placed.signature] = self._start(placed, share, is_optional=placed.signature not in work)
+                choices[placed.signature] = self._start(placed, shares.get(placed.signature))
         while self.timer and (untimed := [choice for choice in choices.values() if choice.untried]):
             self._time(untimed, self.timer, layers)
         while unsettled := [x for x in choices.values() if x.winner not in x.kernels and not x.problem]:
             self._compile((choice, choice.winner) for choice in unsettled)
-        for choice in map(choices.__getitem__, work):
+        for choice in map(choices.__getitem__, shares):
             if choice.winner not in choice.kernels:
                 nodes = ", ".join(map(repr, choice.placed.origins))
                 raise UnsupportedError(f"no kernel compiles for {nodes}: {choice.problem}")
@@ -105,14 +105,14 @@ class Tuner:
             self._log(choice)
         return [choices[placed.signature] for placed in layers]
 
-    def _start(self, placed: PlacedLayer, share: float, is_optional: bool) -> Choice:
-        """The layer's shortlist, with what the timing cache knows of it."""
+    def _start(self, placed: PlacedLayer, share: float | None) -> Choice:
+        """The layer's shortlist, with what the timing cache knows of it. An optional layer has no `share`."""
         layer, context = placed.layer, dataclasses.replace(self.context, precision=placed.precision)
         breadth = breadth_for(self.effort, share)
         listed = shortlist(placed, self.backend.families, context, breadth, self.build.options.workspace)
         choice = Choice(placed, listed)
         is_empty = evaluate(product(layer.result.shape), context.opt_sizes) == 0
-        has_rivals = listed.tactics != [listed.reference] or is_optional
+        has_rivals = listed.tactics != [listed.reference] or share is None
         if self.effort and not is_empty and has_rivals:
             version = code_version(self.target.kind), self.backend.compiler_version()
             choice.timing_key = (self.target.device_name, version, placed.signature, sorted(context.opt_sizes.items()))
