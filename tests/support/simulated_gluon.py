@@ -2,6 +2,7 @@
 
 Partitions are threads that run one at a time, each until it has to wait. Asynchronous work is done as late as the
 hardware may do it, so a tile that is reused too early gives a wrong result, and a wait that cannot end is an error.
+Nothing keeps a GPU's warps in step, so most blocks get an unfair schedule, in which some partition lags as far as it can.
 """
 
 import threading
@@ -96,8 +97,9 @@ def _expect(barrier, size, pred=True):
         barrier.data[0].arrive()
 
 
-def _wait(barrier, parity):
-    _PARTITION.pause(lambda: barrier.data[0].has_passed(_number(parity)))
+def _wait(barrier, parity, pred=True):
+    if _number(pred):
+        _PARTITION.pause(lambda: barrier.data[0].has_passed(_number(parity)))
 
 
 def _load(descriptor, origin, barrier, tile, pred=True):
@@ -117,7 +119,7 @@ def _store_wait(pending):
 
 def _polled(*arguments):
     """A load of what another block writes. The other partitions may have to go on first."""
-    _PARTITION.pause(lambda: True)
+    _PARTITION.pause(lambda: True, is_spinning=True)
     return tl.load(*arguments)
 
 
@@ -142,11 +144,13 @@ def _mma_wait(pending, deps):
 def _warp_specialize(partitions, warps, registers):
     block, count = interpreter.interpreter_builder.grid_idx, len(partitions)
     turns, can_run = [threading.Semaphore(0) for _ in partitions], {n: lambda: True for n in range(count)}
+    priorities = [range(count), range(count)[::-1], None][sum(block) % 3]  # the producer is the last partition
     failures = []
 
-    def hand_over(number):
-        others = (n % count for n in range(number + 1, number + 1 + count))
-        ready = next((n for n in others if n in can_run and (failures or can_run[n]())), None)
+    def hand_over(number, is_spinning=False):
+        in_turn = (n % count for n in range(number + 1, number + 1 + count))
+        order = in_turn if is_spinning or not priorities else priorities
+        ready = next((n for n in order if n in can_run and (failures or can_run[n]())), None)
         if ready is None and can_run:
             failures.append(AssertionError(f"a deadlock of the partitions {list(can_run)}"))
             hand_over(number)
@@ -154,9 +158,9 @@ def _warp_specialize(partitions, warps, registers):
             turns[ready].release()
 
     def run(number):
-        def pause(condition):
+        def pause(condition, is_spinning=False):
             can_run[number] = condition
-            hand_over(number)
+            hand_over(number, is_spinning)
             turns[number].acquire()
             assert not failures
 

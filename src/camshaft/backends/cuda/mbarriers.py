@@ -18,9 +18,12 @@ class Barriers:
     def __getitem__(self, number: Extent) -> str:
         return f"{self._name}.index({self._code.index(number)})"
 
-    def wait(self, number: Extent, phases: Extent) -> None:
-        """Waits until so many phases have ended. Only the parity is seen, so all but the last must have ended."""
-        self._code.write(f"mbarrier.wait({self[number]}, {self._code.index(phases + 1)} & 1)")
+    def wait(self, number: Extent, phases: Extent, when: Tile | None = None) -> None:
+        """Waits until so many phases have ended.
+
+        Only the parity is seen. So all but the last must have ended, and the next must not end before this wait has.
+        """
+        self._code.write(f"mbarrier.wait({self[number]}, {self._code.index(phases + 1)} & 1{predicate(when)})")
 
     def arrive(self, number: Extent, when: Tile | None = None) -> None:
         self._code.write(f"mbarrier.arrive({self[number]}{predicate(when)})")
@@ -43,7 +46,7 @@ class Pipeline:
 
     def acquire(self, iteration: Extent, tiles: Sequence[SharedTile], when: Tile | None = None) -> str:
         """The producer waits for the stage to be empty. Returns the barrier for its loads of these tiles."""
-        self._empty.wait(self.stage(iteration), iteration // self._stages)
+        self._empty.wait(self.stage(iteration), iteration // self._stages, when)
         return self._full.expect(self.stage(iteration), tiles, when)
 
     def wait(self, iteration: Extent) -> None:
