@@ -17,8 +17,12 @@ from camshaft.autotune.benchmark import Benchmark
 from camshaft.autotune.shortlist import shortlist
 from camshaft.autotune.worker_pool import WORKERS
 from camshaft.backends.cpu.direct import Direct
+from camshaft.backends.cuda import ws_gemm_offers
+from camshaft.backends.cuda.gemm import Gemm
+from camshaft.backends.cuda.ws_gemm import WarpSpecializedGemm
 from camshaft.ir.extents import SymbolicDim
 from camshaft.ir.layer import Operand
+from camshaft.program.known_targets import GPUS
 from camshaft.program.report import Rejection
 
 NETWORK, FIXED = small_network(), {"image": (2, 8, 6, 6)}
@@ -151,7 +155,7 @@ def test_the_default_effort_searches_furthest_where_the_operations_are(empty_cac
 @pytest.mark.parametrize(
     ("target", "rows", "width", "most"),
     [
-        ("sm_90", 2048, 1024, 5),
+        ("sm_90", 1024, 1024, 5),
         ("sm_90", 256, 512, 2),
         ("sm_90", 64, 256, 1),
         ("sm_86", 64, 256, 5),
@@ -174,8 +178,37 @@ def test_a_small_gemm_has_fewer_tactics_where_two_families_offer_it(monkeypatch,
     proto = model("[large] y = MatMul(x, w) [other] z = MatMul(v, u)", inputs, "y, z", **constants)
     build(proto, "auto", target=target, precision="fp16", effort=2)
     assert max(offered["other",]) > 2
-    for name, limit in ("large", 5), ("other", most):
-        assert taken[name,] == [min(count, limit) for count in offered[name,]]
+    assert taken["other",] == [min(count, most) for count in offered["other",]]
+
+
+@pytest.mark.parametrize(
+    ("target", "m", "n", "k", "has_plain_gemm"),
+    [
+        ("sm_90", 4096, 512, 256, False),
+        ("sm_90", 512, 512, 256, True),
+        ("sm_90", 4096, 512, 64, True),
+        ("sm_90", 32, 65536, 256, True),
+        ("sm_86", 4096, 512, 256, True),
+    ],
+)
+def test_a_large_gemm_is_left_to_tma(monkeypatch, target, m, n, k, has_plain_gemm):
+    needs_triton()
+    lists = []
+    monkeypatch.setattr(tuner, "shortlist", lambda *arguments: lists.append(shortlist(*arguments)) or lists[-1])
+    proto = model("y = MatMul(x, w)", {"x": np.empty((m, k), "f2")}, w=np.ones((k, n), "f2"))
+    build(proto, "auto", target=target, precision="fp16", effort=2)
+    assert (Gemm in map(type, lists[0].tactics)) == has_plain_gemm
+
+
+def test_the_best_plain_gemm_stands_in_when_those_by_tma_fail(monkeypatch):
+    needs_triton()
+    monkeypatch.setitem(GPUS, "sm_90", dataclasses.replace(GPUS["sm_90"], device_name="some GPU"))
+    too_large = WarpSpecializedGemm((128,), 128, 64, num_stages=8, consumers=2, blocks=132)
+    monkeypatch.setattr(ws_gemm_offers, "best_of", lambda *_: [too_large])
+    proto = model("y = MatMul(x, w)", {"x": np.empty((4096, 256), "f2")}, w=np.ones((256, 512), "f2"))
+    (layer,) = build(proto, "auto", target="sm_90", precision="fp16").report.layers
+    assert [trial.rejection for trial in layer.trials] == [Rejection.TOO_LARGE, None]
+    assert layer.tactic.startswith("Gemm block_m=128")
 
 
 def test_a_tactic_is_not_dropped_for_rounding_a_tie_the_other_way(empty_cache):

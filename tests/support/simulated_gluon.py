@@ -2,7 +2,7 @@
 
 Partitions are threads that run one at a time, each until it has to wait. Asynchronous work is done as late as the
 hardware may do it, so a tile that is reused too early gives a wrong result, and a wait that cannot end is an error.
-Nothing keeps a GPU's warps in step, so most blocks get an unfair schedule, in which some partition lags as far as it can.
+Nothing keeps a GPU's warps in step, so most blocks get an unfair schedule, in which a partition lags as far as it can.
 """
 
 import threading

@@ -20,7 +20,7 @@ OPERATIONS_PER_BYTE = 64  # on a GPU, so that a GEMM that is bound by its weight
 class Shortlist:
     tactics: list[Tactic]  # the cost model's favourite first
     reference: Tactic  # plain loops, which check the others and stand in when all of them fail
-    reserves: list[Tactic] = field(default_factory=list)  # each family's last, for when none of the tactics works
+    reserves: list[Tactic] = field(default_factory=list)  # for when none of the tactics works
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,10 @@ def shortlist(
         unpadded = ([tactic for tactic in offer if not tactic.pads_weights(layer)] for offer in offers)
         offers = list(filter(None, unpadded)) or offers
     counts = breadth.counts(offers, is_gpu_gemm=target.kind == "cuda" and isinstance(layer.op, Contraction))
-    taken = (itertools.islice(filter(fits, offer), count) for offer, count in zip(offers, counts, strict=True))
+    counted = list(zip(offers, counts, strict=True))
+    contenders = [(offer, count) for offer, count in counted if not offer[0].is_outclassed(layer, context)] or counted
+    taken = (itertools.islice(filter(fits, offer), count) for offer, count in contenders)
     tactics = list(itertools.chain(*taken)) or list(loops[: breadth.usual])
-    reserves = [offer[-1] for offer in offers if offer[-1] not in tactics and fits(offer[-1])]
+    favourites_and_smallest = dict.fromkeys(offer[end] for end in (0, -1) for offer in offers)
+    reserves = [tactic for tactic in favourites_and_smallest if tactic not in tactics and fits(tactic)]
     return Shortlist(tactics, loops[-1], reserves)

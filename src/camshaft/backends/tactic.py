@@ -65,6 +65,10 @@ class Tactic(ABC):
         """Whether it needs a copy of a matrix for itself, since its tiles do not divide it."""
         return False
 
+    def is_outclassed(self, layer: Layer, context: TacticContext) -> bool:
+        """Whether another family, if one offers the layer, is all but sure to be faster."""
+        return False
+
     def precision(self, layer: Layer) -> str:
         """The precision to report: that of a GEMM's inputs, or the narrowest type that another layer reads."""
         op = layer.op

@@ -21,9 +21,10 @@ from camshaft.backends.cuda.tile import (
     where,
     zeros,
 )
+from camshaft.backends.cuda.tma_odds import is_best_by_tma
 from camshaft.backends.cuda.writer import BYPASS_L1, CACHE_LINE_BYTES, COUNTERS, WORKSPACE, CudaWriter, pointer_to
 from camshaft.backends.gemm_problem import GemmProblem, gemm_of
-from camshaft.backends.tactic import Code
+from camshaft.backends.tactic import Code, TacticContext
 from camshaft.ir.extents import Extent, Shape, ceil_divide
 from camshaft.ir.indexing import concrete, round_up, unflatten
 from camshaft.ir.layer import Layer
@@ -59,6 +60,9 @@ class Gemm(TensorCoreTactic):
 
     def pads_weights(self, layer: Layer) -> bool:
         return tiles_overhang(gemm_of(layer), self.block_n, self.block_k * self.split_k)
+
+    def is_outclassed(self, layer: Layer, context: TacticContext) -> bool:
+        return is_best_by_tma(layer, context)
 
 
 class PointerGemmGenerator:

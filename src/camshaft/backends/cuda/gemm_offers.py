@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from camshaft.backends.cuda.gemm import Gemm, has_flat_k, k_tile_count
 from camshaft.backends.cuda.tensor_cores import Math
 from camshaft.backends.cuda.tile import next_power_of_two
-from camshaft.backends.cuda.tma_tiling import as_tma_gemm
+from camshaft.backends.cuda.tma_odds import favours_tma
 from camshaft.backends.gemm_problem import GemmProblem, as_gemm
 from camshaft.backends.tactic import Tactic, TacticContext, ranked
 from camshaft.ir.extents import bounds
@@ -14,7 +14,6 @@ from camshaft.ir.layer import Layer
 from camshaft.ir.scalars import INT8
 from camshaft.program.target import Feature, Target
 
-LARGE_LAYER = 8192  # outputs for each SM, from which these tactics seldom beat those that use TMA
 MAX_SPLIT_K_OUTPUTS = 1 << 23  # each split keeps a partial sum of 4 bytes for every output
 _Config = tuple[int, int, int, int, int]  # block_m, block_n, block_k for FP16, num_warps, num_stages
 CONFIGS = [
@@ -41,9 +40,8 @@ def offer(layer: Layer, context: TacticContext) -> list[Tactic]:
     configs = CONFIGS if arithmetic.has_tensor_cores(target) else CUDA_CORE_CONFIGS
     tactics = ranked_gemms(gemm, [each for each in configs if gemm.suits_width(each[1])], arithmetic, context)
     smallest = smallest_gemm(2 * gemm.partner or 32, arithmetic, target)
-    is_large = context.hint(gemm.m * gemm.n * gemm.batch) > LARGE_LAYER * target.units
     others = [tactic for tactic in tactics if tactic != smallest]
-    return [*others[: 2 if is_large and as_tma_gemm(layer, target) else None], smallest]
+    return [*others[: 2 if favours_tma(layer, context) else None], smallest]
 
 
 def ranked_gemms(gemm: GemmProblem, configs: Iterable[_Config], arithmetic: Math, context: TacticContext) -> list[Gemm]:
