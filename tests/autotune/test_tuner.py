@@ -173,12 +173,13 @@ def test_a_small_gemm_has_fewer_tactics_where_two_families_offer_it(monkeypatch,
         return listed
 
     monkeypatch.setattr(tuner, "shortlist", recorded)
-    inputs = {"x": np.empty((8192, 1024), "f2"), "v": np.empty((rows, width), "f2")}
-    constants = {"w": np.ones((1024, 1024), "f2"), "u": np.ones((width, width), "f2")}
+    inputs = {"x": np.empty((65536, 128), "f2"), "v": np.empty((rows, width), "f2")}  # too shallow to be left to TMA
+    constants = {"w": np.ones((128, 1024), "f2"), "u": np.ones((width, width), "f2")}
     proto = model("[large] y = MatMul(x, w) [other] z = MatMul(v, u)", inputs, "y, z", **constants)
     build(proto, "auto", target=target, precision="fp16", effort=2)
     assert max(offered["other",]) > 2
-    assert taken["other",] == [min(count, most) for count in offered["other",]]
+    for name, limit in ("large", 5), ("other", most):
+        assert taken[name,] == [min(count, limit) for count in offered[name,]]
 
 
 @pytest.mark.parametrize(
